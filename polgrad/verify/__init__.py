@@ -1,13 +1,17 @@
 """Checks for objectives and their gradients, the book's or your own.
 
-Every check raises ``AssertionError`` when it fails, and otherwise returns something to display.
+A check raises ``AssertionError`` when the claim is false, and fails too when it cannot tell.
+Otherwise it returns something to display.
 """
 
-from polgrad.verify._cross_check import Token, cross_check
+from polgrad.verify._cross_check import cross_check
+from polgrad.verify._differences import finite_differences
+from polgrad.verify._equality import assert_equal
 from polgrad.verify._golden import GoldenCase, golden_case
-from polgrad.verify._gradcheck import check_gradient_formula, finite_differences, gradcheck
+from polgrad.verify._gradcheck import check_gradient_formula, gradcheck
 from polgrad.verify._numbers import Estimate, assert_close, assert_mean, assert_quoted, estimate
-from polgrad.verify._symbolic import assert_equal, derivative, drop_sg, sg
+from polgrad.verify._objective import Token
+from polgrad.verify._symbolic import derivative, drop_sg, sg
 
 __all__ = [
     "Estimate",

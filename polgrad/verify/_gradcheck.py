@@ -1,7 +1,7 @@
-"""Gradients against central finite differences, in float64."""
+"""Gradients against finite differences, at whatever scale the function and its inputs have."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ from torch import Tensor
 from polgrad import _checks
 from polgrad._display import Markdown
 from polgrad._tensors import with_gradients
-from polgrad.verify._freezing import Frozen
-from polgrad.verify._numbers import assert_close
+from polgrad.verify._differences import ROUNDING, Inputs, Probe, evaluate, own_scale
 
-Inputs = Tensor | Sequence[Any]
+_NEGLIGIBLE = 1e-9  # as a share of the largest derivative
+_ROUGH = 1e-3  # the relative error allowed in a derivative whose error is negligible
 
 
 @with_gradients
@@ -22,24 +22,21 @@ def gradcheck(
     *,
     step: float = 1e-6,
     rtol: float = 1e-5,
-    atol: float = 1e-7,
+    atol: float = 0.0,
 ) -> Markdown:
     """Check autograd's derivatives of ``fn(*inputs)`` against :func:`finite_differences`.
 
     Unlike ``torch.autograd.gradcheck``, it accepts a correct function with stop-gradients.
     It differentiates in the inputs that require gradient or, if none does, in all floating ones.
-    Floating inputs are copied to float64. A NaN fails. Keep the inputs away from kinks.
+    Floating inputs are copied to float64. A NaN fails.
+
+    A derivative ``d`` may be off by ``atol + rtol |d|``. ``step`` is the first step tried, scaled
+    down for inputs below 1. Where it does not settle the matter, steps of every size are tried.
+    If rounding or a kink hides the answer from them all, it raises ``ValueError``.
     """
-    args, wrt = _prepare(inputs)
-    output = _evaluate(fn, args).reshape(-1)
-    jacobians = [output.new_zeros(len(output), *args[i].shape) for i in wrt]
-    for row in range(len(output) if output.requires_grad else 0):
-        found = torch.autograd.grad(
-            output[row], [args[i] for i in wrt], retain_graph=True, materialize_grads=True
-        )
-        for jacobian, gradient in zip(jacobians, found):
-            jacobian[row] = gradient
-    return _compare("autograd", jacobians, finite_differences(fn, inputs, step=step), rtol, atol)
+    probe = Probe(fn, inputs)
+    autograd = _jacobian(probe)
+    return _compare("autograd", autograd, autograd, probe, step, rtol, atol)
 
 
 @with_gradients
@@ -50,98 +47,127 @@ def check_gradient_formula(
     *,
     step: float = 1e-6,
     rtol: float = 1e-5,
-    atol: float = 1e-7,
+    atol: float = 0.0,
 ) -> Markdown:
     """Check that ``formula(*inputs)`` is the gradient of the scalar ``fn(*inputs)``.
 
-    The formula returns a tensor for each input that :func:`gradcheck` would differentiate in.
+    The formula returns a tensor for each input that :func:`gradcheck` would differentiate in, and
+    is judged as autograd is there.
     """
-    args, wrt = _prepare(inputs)
-    result = formula(*args)
+    probe = Probe(fn, inputs)
+    result = formula(*(x.clone() if isinstance(x, Tensor) else x for x in probe.args))
     claimed = list(result) if isinstance(result, list | tuple) else [result]
-    if len(claimed) != len(wrt):
+    if len(claimed) != len(probe.wrt):
         raise ValueError(
-            f"formula returned {len(claimed)} gradients; return one for each of inputs {wrt}, "
-            "or set requires_grad on just the inputs that it covers"
+            f"formula returned {len(claimed)} gradients; return one for each of inputs "
+            f"{probe.wrt}, or set requires_grad on just the inputs that it covers"
         )
-    gradients = [_checks.shaped("formula's result", g, args[i].shape) for g, i in zip(claimed, wrt)]
-    numeric = finite_differences(fn, inputs, step=step)
-    if numeric[0].numel() != gradients[0].numel():
+    if len(probe.value) != 1:
         raise ValueError("fn returned several numbers; return a scalar")
-    return _compare("the formula", gradients, numeric, rtol, atol)
+    shapes = [probe.args[i].shape for i in probe.wrt]
+    flat = [
+        _checks.shaped("formula's result", g, s).reshape(1, -1) for g, s in zip(claimed, shapes)
+    ]
+    claim = torch.cat(flat, 1).detach().to(probe.value)
+    return _compare("the formula", claim, _jacobian(probe), probe, step, rtol, atol)
 
 
-@with_gradients
-def finite_differences(
-    fn: Callable[..., Tensor], inputs: Inputs, *, step: float = 1e-6
-) -> tuple[Tensor, ...]:
-    """Central differences of ``fn(*inputs)``, with its stop-gradients held at their values.
-
-    ``detach``, ``.data``, ``.item()`` and ``no_grad`` blocks all count as stop-gradients. What
-    happens inside a custom ``autograd.Function`` does not: its backward must be its derivative.
-    The result has a tensor for each differentiated input, shaped ``[*output, *input]``.
-    """
-    _checks.number("step", step, above=0)
-    args, wrt = _prepare(inputs)
-    frozen = Frozen()
-
-    def at(i: int, element: int, shift: float) -> Tensor:
-        moved = args[i].detach().clone()
-        moved.view(-1)[element : element + 1] += shift
-        shifted = [*args[:i], moved.requires_grad_(), *args[i + 1 :]]
-        with frozen:
-            output = _evaluate(fn, shifted)
-        return output.detach()
-
-    base = at(wrt[0], 0, 0.0)
-    if not base.isfinite().all():
-        raise AssertionError(f"fn returned {base.tolist()}, which is not finite")
-    if not torch.equal(base, at(wrt[0], 0, 0.0)):
-        raise AssertionError("fn gave two results for the same inputs; seed its randomness")
-    results = []
-    for i in wrt:
-        slopes = base.new_zeros(*base.shape, args[i].numel())
-        # A step changes nothing where the input is NaN or infinite, as padding may be.
-        for j in args[i].reshape(-1).isfinite().nonzero()[:, 0].tolist():
-            slopes[..., j] = (at(i, j, step) - at(i, j, -step)) / (2 * step)
-        results.append(slopes.reshape((*base.shape, *args[i].shape)))
-    return tuple(results)
-
-
-def _prepare(inputs: Inputs) -> tuple[list[Any], list[int]]:
-    """Float64 copies of the inputs, and the positions of those to differentiate in."""
-    if not isinstance(inputs, Tensor | list | tuple):
-        raise TypeError(f"inputs got a {type(inputs).__name__}; pass a tensor or a tuple")
-    args = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    floats = [i for i, x in enumerate(args) if isinstance(x, Tensor) and x.is_floating_point()]
-    wrt = [i for i in floats if args[i].requires_grad] or floats
-    if not sum(args[i].numel() for i in wrt):
-        raise ValueError("inputs holds nothing to differentiate in; pass a floating tensor")
-    for i in floats:
-        args[i] = args[i].detach().double().contiguous().clone().requires_grad_(i in wrt)
-    return args, wrt
-
-
-def _evaluate(fn: Callable[..., Tensor], args: list[Any]) -> Tensor:
-    # Copies keep the inputs intact if fn works in place.
-    output = fn(*(x.clone() if isinstance(x, Tensor) else x for x in args))
-    if isinstance(output, list | tuple) and all(isinstance(x, Tensor) for x in output):
-        output = torch.cat([x.reshape(-1) for x in output])
-    if not isinstance(output, Tensor):
-        raise TypeError(f"fn returned a {type(output).__name__}; return a tensor")
-    if output.dtype != torch.float64:
-        raise TypeError(
-            f"fn returned {output.dtype} for float64 inputs, too coarse for finite differences; "
-            "keep the inputs' dtype"
-        )
-    return output
+def _jacobian(probe: Probe) -> Tensor:
+    """Autograd's derivatives, with a row for each output and the inputs laid end to end."""
+    output = evaluate(probe.fn, probe.args).reshape(-1)
+    if not output.requires_grad:
+        raise AssertionError("fn's result carries no gradient; something detaches all of it")
+    inputs = [probe.args[i] for i in probe.wrt]
+    rows = [
+        torch.autograd.grad(y, inputs, retain_graph=True, materialize_grads=True) for y in output
+    ]
+    return torch.stack([torch.cat([x.reshape(-1) for x in row]) for row in rows])
 
 
 def _compare(
-    name: str, claimed: Sequence[Tensor], numeric: Sequence[Tensor], rtol: float, atol: float
+    name: str, claim: Tensor, autograd: Tensor, probe: Probe, step: float, rtol: float, atol: float
 ) -> Markdown:
-    for i, (a, b) in enumerate(zip(claimed, numeric)):
-        what = f"{name} against finite differences, gradient {i}"
-        assert_close(a.reshape(b.shape), b, rtol=rtol, atol=atol, name=what)
-    count = sum(b.numel() for b in numeric)
-    return Markdown(f"✓ Finite differences agree with {name} on all {count} derivatives.")
+    _checks.number("step", step, above=0)
+    _checks.number("rtol", rtol, at_least=0)
+    _checks.number("atol", atol, at_least=0)
+    places = [(i, j) for i in probe.wrt for j in range(probe.args[i].numel())]
+    slope, error, size = _measure(probe, places, claim, step, rtol, atol)
+
+    def first(where: Tensor) -> tuple[str, float, float, float]:
+        row, k = where.nonzero()[0].tolist()
+        i, j = places[k]
+        index = [int(n) for n in torch.unravel_index(torch.tensor(j), probe.args[i].shape)]
+        place = f"{f'output {row}, ' if len(claim) > 1 else ''}input {i} at {index}"
+        return place, float(claim[row, k]), float(slope[row, k]), float(error[row, k])
+
+    # The claim has rounding errors of its own, as when terms that should cancel do not quite.
+    allowed = atol + rtol * slope.abs() + 16 * ROUNDING * size
+    wrong = ~claim.isfinite() | ((claim - slope).abs() > allowed + error)
+    if wrong.any():
+        place, got, expected, _ = first(wrong)
+        raise AssertionError(
+            f"{name} against finite differences, {place}: got {got:.10g}, expected {expected:.10g}"
+            f" ({int(wrong.sum())} of {wrong.numel()} derivatives differ)"
+        )
+
+    tiny = _NEGLIGIBLE * size
+    # Rounding blurs every small derivative. Autograd is a second witness that one is negligible.
+    most = torch.maximum(claim.abs(), autograd.nan_to_num(0).abs())
+    minor = (error <= tiny) & ((most <= min(tiny, _NEGLIGIBLE)) | (error <= _ROUGH * slope.abs()))
+    minor |= (most == 0) & (error <= rtol * min(size, 1))
+    hidden = ~((error <= atol + rtol * slope.abs()) | minor)
+    if not claim.any():
+        _refuse_detached(probe)
+        if not size and not most.any():
+            hidden &= error.isinf()  # the function is flat here, as a clipped loss may be
+    if hidden.any():
+        place, got, expected, reach = first(hidden)
+        raise ValueError(
+            f"cannot tell whether {name} is right for {place}: it gives {got:.6g}, but rounding or "
+            f"a kink hides the answer, which finite differences put at {expected:.6g} ± {reach:.1g}"
+            "; move the inputs off any kink, drop large constant terms from fn, or raise rtol"
+        )
+    return Markdown(f"✓ Finite differences agree with {name} on all {claim.numel()} derivatives.")
+
+
+def _measure(
+    probe: Probe,
+    places: list[tuple[int, int]],
+    claim: Tensor,
+    step: float,
+    rtol: float,
+    atol: float,
+) -> tuple[Tensor, Tensor, float]:
+    """Each slope and its error, and the size of the largest. A search is the last resort."""
+    slope, error, swing = (torch.zeros_like(claim) for _ in range(3))
+    movable = set(probe.elements())
+    columns = [(k, i, j) for k, (i, j) in enumerate(places) if (i, j) in movable]
+    for k, i, j in columns:
+        x = probe.input(i, j)
+        slope[:, k], error[:, k], bend = probe.attempt(i, j, step * own_scale(x))
+        far, far_error, swing[:, k] = probe.attempt(i, j, 0.01 * max(1, abs(x)))
+        still = (slope[:, k] == 0) & (bend == 0) & (far == 0) & (swing[:, k] == 0)
+        # One step settles a slope that is the same on both sides, or 0 because nothing moves.
+        error[:, k] = torch.where(bend.abs() < 0.01 * slope[:, k].abs(), error[:, k], math.inf)
+        error[:, k] = torch.where(still, far_error, error[:, k])
+
+    def largest() -> float:
+        return float(torch.where(error < 0.1 * slope.abs(), slope.abs(), 0).max())
+
+    settled = (claim - slope).abs() + error <= atol + rtol * slope.abs()
+    settled |= (claim == 0) & (slope == 0) & (error <= _NEGLIGIBLE * largest())
+    for k, i, j in columns:
+        if not settled[:, k].all():
+            for known, found in zip((slope, error), probe.search(i, j)):
+                known[:, k] = torch.where(settled[:, k], known[:, k], found)
+    # At a stationary point, the slopes on either side give the scale.
+    return slope, error, largest() or float(swing.nan_to_num(0, 0, 0).abs().max())
+
+
+def _refuse_detached(probe: Probe) -> None:
+    """A gradient of 0 proves nothing if it is 0 only because stop-gradients are held."""
+    free = Probe(probe.fn, probe.args, hold=False)
+    for i, j in free.elements():
+        slope, error = free.search(i, j)
+        if (slope.abs() > 10 * error).any():
+            raise AssertionError("fn changes with its inputs, but something detaches all of it")

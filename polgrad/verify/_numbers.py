@@ -1,6 +1,7 @@
 """Comparing numbers: exact ones, sampled ones, and those quoted in prose."""
 
-from decimal import Decimal, InvalidOperation
+import re
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,10 @@ from torch import Tensor
 
 from polgrad import _checks
 from polgrad._display import Markdown
+
+# A comma may only group thousands: "0,5" is not five.
+_QUOTED = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d+|(?=\.\d))(\.\d*)?([eE][+-]?\d+)? ?%?")
+_FEW, _INFLATION = 20, 5  # so few samples may not make the standard error so many times larger
 
 
 class Estimate(NamedTuple):
@@ -25,6 +30,8 @@ def assert_close(
     Each side is a number, a tensor, a sympy value, or nested lists of these. The shapes must
     match, except that ``expected`` may be one number.
     """
+    _checks.number("rtol", rtol, at_least=0)
+    _checks.number("atol", atol, at_least=0)
     a, b = _float64(actual), _float64(expected)
     prefix = f"{name}: " if name else ""
     if (b.ndim and a.shape != b.shape) or not a.numel():
@@ -39,11 +46,14 @@ def assert_close(
 
 def assert_quoted(quoted: str, actual: Any) -> None:
     """Require that ``actual`` rounds to the number as written, like ``"0.9996"`` or ``"41%"``."""
-    try:
-        written = Decimal(quoted.replace("−", "-").replace(",", "").removesuffix("%"))
-    except (InvalidOperation, AttributeError):
-        raise ValueError(f"quoted got {quoted!r}; pass a number as text, like '0.25'") from None
-    value = float(_float64(actual)) * (100 if quoted.endswith("%") else 1)
+    text = quoted.strip().replace("−", "-") if isinstance(quoted, str) else ""
+    if not _QUOTED.fullmatch(text):
+        raise ValueError(
+            f"quoted got {quoted!r}; pass a number as text, with a point before any decimals "
+            "and commas only between thousands, like '1,200.25'"
+        )
+    written = Decimal(text.replace(",", "").removesuffix("%"))
+    value = float(_float64(actual)) * (100 if text.endswith("%") else 1)
     half_unit = 0.5 * 10.0 ** int(written.as_tuple().exponent)
     if not abs(value - float(written)) <= half_unit * (1 + 1e-9):
         raise AssertionError(f"the text says {quoted}, but the run gives {value:.10g}")
@@ -61,18 +71,29 @@ def assert_mean(samples: Tensor, expected: Any, *, z: float = 4.0) -> Markdown:
     """Require the samples' mean to lie within ``z`` standard errors of ``expected``.
 
     With many samples, ``z=4`` rejects a true value about once in 16,000 coordinates. The
-    standard error is itself estimated, and is too small when rare samples dominate the mean.
+    standard error is itself estimated. If a few samples decide it, the check cannot tell, and
+    fails. It cannot know of rare values that were never drawn.
     """
     _checks.number("z", z, above=0)
     mean, error = estimate(samples)
     target = _checks.shaped("expected", _float64(expected), mean.shape, [])
     gap = (mean - target).abs()
     # Constant samples have no standard error, and may differ from the target by rounding alone.
-    errors = torch.where(gap <= 1e-12 * (1 + target.abs()), 0.0, gap / error).max()
+    rounding = 1e-15 + 1e-12 * target.abs().max()
+    errors = torch.where(gap <= rounding, 0.0, gap / error).max()
     if not (errors <= z and target.isfinite().all()):
         raise AssertionError(
             f"the mean {mean.tolist()} is {errors:.1f} standard errors from {target.tolist()}; "
             f"at most {z:g} are allowed"
+        )
+    few = min(_FEW, len(samples) // 4)
+    x = _float64(samples)
+    usual = x.gather(0, (x - x.median(0).values).abs().argsort(0)[: len(x) - few])
+    if not (error <= rounding + _INFLATION * estimate(usual).standard_error).all():
+        raise AssertionError(
+            f"cannot tell whether the mean is {target.tolist()}: the standard error "
+            f"{error.tolist()} comes from {few} or fewer of the {len(x):,} samples; "
+            "draw more, or remove the cause of the outliers"
         )
     return Markdown(
         f"✓ The mean of {len(samples):,} samples is within {errors:.1f} standard errors "
@@ -82,7 +103,7 @@ def assert_mean(samples: Tensor, expected: Any, *, z: float = 4.0) -> Markdown:
 
 def _float64(x: Any) -> Tensor:
     if isinstance(x, Tensor):
-        return x.detach().to("cpu", torch.float64)
+        return _checks.tensor("a value", x).detach().cpu().double()
     if hasattr(x, "tolist"):  # a NumPy array or a sympy matrix
         x = x.tolist()
     if isinstance(x, list | tuple):

@@ -94,3 +94,67 @@ def test_a_gradient_formula():
 def test_bad_input(fn, inputs, message):
     with pytest.raises((ValueError, TypeError), match=message):
         verify.gradcheck(fn, inputs)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x**2).detach(),
+        lambda x: (x**2).detach() + 0 * x,
+        lambda x: 1e-8 * x.data.sum() + 0 * x[0],
+        lambda x: torch.tensor(1.0).double(),
+    ],
+)
+def test_a_function_with_no_path_for_the_gradient_checks_nothing(fn):
+    with pytest.raises(AssertionError, match="detaches all of it"):
+        verify.gradcheck(fn, X)
+    with pytest.raises(AssertionError, match="detaches all of it"):
+        verify.check_gradient_formula(lambda x: fn(x).sum(), torch.zeros_like, X)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda x: (x**2).sum(), [1e4, 0.01]),
+        (lambda x: (x**2).sum() + 5, [0, 0]),  # a stationary point
+        (lambda x: x.clamp(max=1).sum(), [2, 1.001]),  # flat
+        (lambda x: x.clamp(max=1).sum(), [1 - 1e-7, 1 + 1e-7]),  # kinks within the first step
+        (lambda x: x.log_softmax(0)[0], [0, 1, -20, -40]),
+        (lambda x: x.log().sum(), [1e-8, 1, 1e8]),
+        (lambda x: (x.exp() - 1 - x).sum(), [1e-4, 1e-17, 0, 0.5]),
+        (lambda x: x[:1].sin(), [1e8, math.nan]),
+        (lambda x: 1e6 + x.sin().sum(), [1, 2]),
+        (lambda x: torch.distributions.Normal(0, x).log_prob(x.new_ones([])), [0.5, 2]),
+    ],
+)
+def test_a_right_gradient_passes_in_awkward_places(fn, x):
+    verify.gradcheck(fn, torch.tensor(x, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("fn", "formula", "x"),
+    [
+        (lambda x: 1e20 + x.sum(), torch.ones_like, [1]),
+        (lambda x: 1e20 + x.sum(), torch.zeros_like, [1]),
+        (lambda x: 1e20 + x.sum(), lambda x: -x, [1]),
+        (lambda x: 1e14 + x.sin().sum(), torch.cos, [1]),
+        (lambda x: x.relu().sum(), lambda x: x + 0.5, [0]),
+    ],
+)
+def test_rounding_and_kinks_are_named_when_they_hide_the_answer(fn, formula, x):
+    with pytest.raises(ValueError, match=r"cannot tell .* rounding or a kink hides the answer"):
+        verify.check_gradient_formula(fn, formula, torch.tensor(x, dtype=torch.float64))
+
+
+def test_a_tolerance_that_is_given_is_absolute():
+    def check(**tolerance):
+        verify.check_gradient_formula(torch.sum, lambda x: 1.01 + 0 * x, X, **tolerance)
+
+    check(atol=0.02)
+    with pytest.raises(AssertionError, match=r"input 0 at \[0\]: got 1.01, expected 1"):
+        check(atol=0.005)
+
+
+def test_a_step_that_rounds_to_nothing_is_refused():
+    with pytest.raises(ValueError, match="larger step"):
+        verify.finite_differences(torch.sum, 1e12 * X)

@@ -1,0 +1,97 @@
+"""A sympy objective over a batch of symbols, compiled so that it takes numbers."""
+
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+
+import sympy as sp
+import torch
+from torch import Tensor
+
+from polgrad.verify._symbolic import by_cases, drop_sg
+
+
+class Token(NamedTuple):
+    """One live token of a symbolic batch. Each field is a real sympy symbol."""
+
+    logp: sp.Symbol
+    """The log-probability under the current policy."""
+    old: sp.Symbol
+    """The log-probability under the old policy."""
+    ref: sp.Symbol
+    """The log-probability under the reference policy."""
+    rollout: sp.Symbol
+    """The log-probability according to the inference engine."""
+    A: sp.Symbol
+    """The advantage."""
+    entropy: sp.Symbol
+    """The entropy of the distribution that the token was drawn from."""
+
+    @property
+    def ratio(self) -> sp.Expr:
+        """``exp(logp - old)``."""
+        return sp.exp(self.logp - self.old)
+
+
+Objective = Callable[[list[list[Token]]], sp.Expr]
+Streams = list[Tensor]  # a batch, as one tensor for each field of Token
+
+
+class Symbolic:
+    """The objective on one mask, compiled to functions of the live tokens' numbers."""
+
+    def __init__(self, objective: Objective, mask: Tensor) -> None:
+        self.mask = mask
+        batch = [
+            [
+                Token(*(sp.Symbol(f"{f}_{i + 1}_{t + 1}", real=True) for f in Token._fields))
+                for t in range(n)
+            ]
+            for i, n in enumerate(n for n in mask.sum(-1).tolist() if n)
+        ]
+        tokens = [token for response in batch for token in response]
+        self.names = [str(token.logp).removeprefix("logp_").replace("_", ",") for token in tokens]
+        symbols = [symbol for field in zip(*tokens) for symbol in field]
+        expr = by_cases(objective(batch))
+        if unknown := expr.free_symbols - set(symbols):
+            raise ValueError(
+                f"objective still holds {sorted(map(str, unknown))}; "
+                "substitute numbers for its constants"
+            )
+        slopes = [sp.diff(expr, x) for t in tokens for x in (t.logp, t.entropy)]
+        cases = [
+            sp.And(pair.cond, *(~earlier.cond for earlier in node.args[:k]))
+            for node in sorted(drop_sg(expr).atoms(sp.Piecewise), key=sp.default_sort_key)
+            for k, pair in enumerate(node.args)
+        ]
+        self.cases = {
+            case: sp.lambdify(symbols, case, "mpmath", docstring_limit=0) for case in cases
+        }
+        values = [drop_sg(x) for x in (expr, *slopes)]
+        self._values = sp.lambdify(symbols, values, "mpmath", docstring_limit=0)
+
+    def numbers(self, streams: Streams) -> list[float]:
+        return [x for s in streams for x in s.expand(self.mask.shape)[self.mask].tolist()]
+
+    def values(self, numbers: list[float]) -> tuple[float, Tensor, Tensor]:
+        """The objective, and its gradients in the log-probabilities and in the entropies."""
+        value, *slopes = map(float, self._values(*numbers))
+        gradients = torch.tensor(slopes, dtype=torch.float64)
+        return value, gradients[0::2], gradients[1::2]
+
+    def usual_size(self, batches: list[Streams]) -> float:
+        """How large the objective and its gradient are, on most batches."""
+        values = [self.values(self.numbers(streams)) for streams in batches]
+        sizes = [abs(v) + float(g.norm(1) + h.norm(1)) for v, g, h in values if g.any() or h.any()]
+        if not sizes:
+            raise AssertionError("cannot tell: the objective has no gradient on any batch")
+        return statistics.median_low(sizes)
+
+    def jumps(self, numbers: list[float], step: float) -> Tensor:
+        """Whether moving each token by ``step`` crosses a kink or a jump of the objective."""
+        found = []
+        for k in range(len(self.names)):
+            sides = ([*numbers[:k], numbers[k] + h, *numbers[k + 1 :]] for h in (-step, step))
+            before, after = ([holds(*side) for holds in self.cases.values()] for side in sides)
+            found.append(before != after)
+        return torch.tensor(found)
