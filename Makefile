@@ -3,32 +3,46 @@ THREADS ?= 2
 BIN := .venv/bin
 READY := .venv/ready
 LIVE := .venv-frameworks
+BUILT := _build/built
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8
+SOURCES := _config.yml _toc.yml $(shell find book examples polgrad -name __pycache__ -prune -o -type f -print)
 
 # Pages and tests run side by side, so each process gets one thread.
 export OMP_NUM_THREADS := 1
 export OPENBLAS_NUM_THREADS := 1
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+export TORCH_INDEX
 
-.PHONY: book lab test test-frameworks benchmark clean
+.PHONY: book lab test test-frameworks coverage benchmark clean
 
 book: $(READY)
+	@rm -f $(BUILT)
 	$(BIN)/python book/_site/execute.py
 	$(BIN)/jupyter-book build . --all --warningiserror --keep-going --quiet
+	@touch $(BUILT)
 	@echo "Open file://$(CURDIR)/_build/html/index.html"
+
+$(BUILT): $(READY) $(SOURCES)
+	$(MAKE) book
 
 lab: $(READY)
 	$(BIN)/python book/_site/notebooks.py notebooks
 	$(BIN)/jupyter lab --ip 127.0.0.1 --notebook-dir notebooks notebooks/index.ipynb
 
-# The tests read the built site, and compare each page's outputs with the build's.
-test: book
+# The tests read the built site, and compare each page's outputs with the build's. A page's cells
+# share a kernel, so files are handed out whole, and in the order that conftest.py gives.
+test: $(BUILT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --cov=polgrad
+	$(BIN)/pytest $(SIDE_BY_SIDE) --dist loadfile --no-loadscope-reorder
 
 test-frameworks: $(LIVE)/ready
-	$(LIVE)/bin/python -m pytest tests/frameworks --override-ini addopts=--import-mode=importlib
+	$(LIVE)/bin/python -m pytest tests/frameworks $(SIDE_BY_SIDE) --dist loadfile \
+		--override-ini addopts=--import-mode=importlib
+
+coverage: $(READY)
+	$(BIN)/pytest tests --ignore tests/book $(SIDE_BY_SIDE) --cov=polgrad
 
 # PyPI's polgrad shares our import name, so it gets a folder of its own.
 benchmark: $(LIVE)/ready
@@ -42,6 +56,7 @@ $(READY): book/requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"The book needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/python book/_site/cpu_torch.py book/requirements.txt
 	$(BIN)/python -m pip install --quiet --requirement book/requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
@@ -49,6 +64,7 @@ $(READY): book/requirements.txt pyproject.toml
 # The frameworks' declared pins conflict, so some are installed without their dependencies.
 $(LIVE)/ready: tests/frameworks/requirements.txt tests/frameworks/requirements-no-deps.txt
 	$(PYTHON) -m venv $(LIVE)
+	$(LIVE)/bin/python book/_site/cpu_torch.py tests/frameworks/requirements.txt
 	$(LIVE)/bin/python -m pip install --quiet --requirement tests/frameworks/requirements.txt
 	$(LIVE)/bin/python -m pip install --quiet --no-deps --requirement tests/frameworks/requirements-no-deps.txt
 	$(LIVE)/bin/python -m pip install --quiet --no-deps --editable .

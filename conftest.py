@@ -1,7 +1,7 @@
 """Runs the book's MyST pages under nbval, which by itself collects .ipynb files only.
 
-What runs is the notebook that a reader downloads, in an empty folder. Once the book is built,
-its text outputs must also equal the build's.
+What runs is the notebook that a reader downloads, in an empty folder. Its text outputs must
+equal the build's. A page that has changed since the build is run once more, to stand in for it.
 """
 
 import importlib.util
@@ -23,16 +23,20 @@ if HAS_BOOK_TOOLS:
 
     class Page(nbval.plugin.IPyNbFile):
         def collect(self):
-            notebook, built = notebooks.notebook(self.path), execute.cached(self.path)
-            self.compare_outputs = built is not None
+            self.notebook = notebooks.notebook(self.path)
+            self.compare_outputs = True
             self.skip_compare += ("text/html",)  # figures; their alt text is still compared
-            for cell, done in zip(code_cells(notebook), code_cells(built) if built else ()):
-                cell.outputs, cell.execution_count = done.outputs, done.execution_count
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(nbformat, "read", lambda *_, **__: notebook)
+                patch.setattr(nbformat, "read", lambda *_, **__: self.notebook)
                 return list(super().collect())
 
         def setup(self):
+            built = execute.cached(self.path) or execute.run(self.path)[0]
+            if isinstance(built, str):
+                pytest.fail(built, pytrace=False)
+            for cell, done in zip(code_cells(self.notebook), code_cells(built), strict=True):
+                cell.outputs, cell.execution_count = done.outputs, done.execution_count
+
             self.folder = tempfile.TemporaryDirectory()
             start = nbval.plugin.RunningKernel
 
@@ -58,3 +62,7 @@ if HAS_BOOK_TOOLS:
         if file_path in notebooks.PAGES and notebooks.has_code(file_path):
             return Page.from_parent(parent, path=file_path)
         return None
+
+    def pytest_collection_modifyitems(items):
+        # The slowest files must not be left till last, when the other cores have nothing to do.
+        items.sort(key=lambda item: item.path.name not in ("test_site.py", "train.md"))

@@ -139,5 +139,5 @@ def _denominators(mask: Tensor, totals: Totals | None) -> Totals:
         raise TypeError(
             f"totals got a {type(totals).__name__}; pass polgrad.batch_totals(full_mask)"
         )
-    tokens, rows = (torch.as_tensor(n).to(mask).clamp(min=1) for n in totals[:2])
+    tokens, rows = (torch.as_tensor(n).to(mask).clamp(min=1) for n in (totals.tokens, totals.rows))
     return Totals(tokens, rows, totals.processes)

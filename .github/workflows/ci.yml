@@ -9,15 +9,15 @@ permissions:
   contents: read
 
 env:
-  PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX }} # optional: an index with CPU builds of torch
+  TORCH_INDEX: ${{ vars.TORCH_INDEX }} # optional: an index with CPU builds of torch
 
 jobs:
   book:
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: .ci/run
@@ -32,8 +32,8 @@ jobs:
           - { python: "3.13", torch: "torch" }
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.versions.python }}
       - run: python -m pip install ".[plots,diagnostics]" "${{ matrix.versions.torch }}" pytest

@@ -12,7 +12,7 @@ permissions:
   contents: read
 
 env:
-  PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX }} # optional: an index with CPU builds of torch
+  TORCH_INDEX: ${{ vars.TORCH_INDEX }} # optional: an index with CPU builds of torch
   OMP_NUM_THREADS: "1"
   PYTHON_LIVE: .venv-frameworks/bin/python
 
@@ -32,8 +32,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: make .venv-frameworks/ready

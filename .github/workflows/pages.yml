@@ -10,7 +10,7 @@ concurrency:
   group: pages
 
 env:
-  PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX }} # optional: an index with CPU builds of torch
+  TORCH_INDEX: ${{ vars.TORCH_INDEX }} # optional: an index with CPU builds of torch
 
 jobs:
   build:
@@ -18,15 +18,15 @@ jobs:
     permissions:
       contents: read
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: make book
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: notebooks
           path: _build/html/notebooks
@@ -42,7 +42,7 @@ jobs:
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
 
   # Colab and Binder open notebooks from a branch. This one holds only the latest build's.
   notebooks:
@@ -51,9 +51,9 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: git switch --orphan notebooks
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           name: notebooks
       - run: |

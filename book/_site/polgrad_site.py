@@ -19,7 +19,8 @@ MATHJAX = "tex-svg-full.js"
 def cache_path(root: Path = ROOT) -> Path:
     """Where executed pages are kept. It moves whenever the package or its environment changes."""
     digest = hashlib.sha256()
-    for path in [*sorted(root.glob("polgrad/**/*.py")), root / "book/requirements.txt"]:
+    files = (p for p in root.glob("polgrad/**/*") if p.is_file() and "__pycache__" not in p.parts)
+    for path in [*sorted(files), root / "book/requirements.txt"]:
         digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
     return root / "_build" / "cache" / digest.hexdigest()[:16]
 

@@ -27,7 +27,7 @@ def figure(columns: int = 1, rows: int = 1, *, height: float = 3.0, **subplots: 
 
 def band(ax: Axes, curves: Tensor | Sequence[Tensor], *, x: Any = None, **line: Any) -> None:
     """Draw the median of several runs' curves, over a band from their lowest to their highest."""
-    runs = (curves if isinstance(curves, Tensor) else torch.stack(list(curves))).detach().double()
+    runs = torch.stack(list(curves)).detach().cpu().double()
     x = range(runs.shape[1]) if x is None else x
     (median,) = ax.plot(x, runs.quantile(0.5, dim=0), **line)
     ax.fill_between(x, runs.amin(0), runs.amax(0), color=median.get_color(), alpha=0.18, lw=0)

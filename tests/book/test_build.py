@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from polgrad_site import cache_path
 
 ROOT = Path(__file__).parents[2]
 HEAD = (ROOT / "book/index.md").read_text(encoding="utf-8").partition("\n#")[0]
@@ -25,13 +26,14 @@ def book(tmp_path):
     (tmp_path / "_toc.yml").write_text("format: jb-book\nroot: book/a\nchapters:\n- file: book/b\n")
     (tmp_path / "book/a.md").write_text(page("1"))
     (tmp_path / "book/b.md").write_text(page("2"))
-    (tmp_path / "polgrad").mkdir()
+    for folder in ("polgrad", "examples"):
+        (tmp_path / folder).mkdir()
     return tmp_path
 
 
-def make(book, **env):
-    command = ["make", "book", "READY=", f"BIN={Path(sys.executable).parent}"]
-    env = os.environ | {"GITHUB_REPOSITORY": ""} | env
+def make(book, *arguments, **env):
+    command = ["make", *(arguments or ["book"]), "READY=", f"BIN={Path(sys.executable).parent}"]
+    env = os.environ | {"GITHUB_REPOSITORY": "", "MAKEFLAGS": ""} | env
     return subprocess.run(command, cwd=book, env=env, capture_output=True, text=True)
 
 
@@ -39,6 +41,11 @@ def executed(book, **env):
     done = make(book, **env)
     assert done.returncode == 0, done.stdout + done.stderr
     return {line.split()[1] for line in done.stdout.splitlines() if line.startswith("executed")}
+
+
+def stale(book):
+    """Whether ``make test`` would build the book first."""
+    return make(book, "--question", "_build/built").returncode != 0
 
 
 @pytest.mark.parametrize(
@@ -55,22 +62,42 @@ def test_a_bad_page_fails_the_build(book, text, complaint):
     done = make(book)
     assert done.returncode != 0
     assert complaint in done.stderr
+    assert stale(book)
 
 
-def test_a_page_runs_again_when_it_or_the_package_changes(book):
+def test_builds_run_only_what_changed_and_link_to_colab_only_with_an_address(book):
+    def check_buttons(repo):
+        html = (book / "_build/html/book/b.html").read_text()
+        notebook = (book / "_build/html/notebooks/b.ipynb").read_text()
+        assert "notebooks/b.ipynb" in html
+        for host in ("colab.research.google.com/github", "mybinder.org/v2/gh"):
+            assert (f"{host}/{repo}" in html) == bool(repo)
+        assert (f"git+https://github.com/{repo}" in notebook) == bool(repo)
+
     assert executed(book) == {"book/a.md", "book/b.md"}
+    assert not stale(book)
+    check_buttons("")
     (book / "book/b.md").write_text(page("3"))
-    assert executed(book) == {"book/b.md"}
+    assert stale(book)
+    assert executed(book, GITHUB_REPOSITORY="owner/name") == {"book/b.md"}
+    check_buttons("owner/name")
     (book / "polgrad/new.py").write_text("x = 1")
+    assert stale(book)
     assert executed(book) == {"book/a.md", "book/b.md"}
 
 
-@pytest.mark.parametrize("repo", ["", "owner/name"])
-def test_colab_and_binder_appear_only_when_the_address_is_known(book, repo):
-    executed(book, GITHUB_REPOSITORY=repo)
-    html = (book / "_build/html/book/b.html").read_text()
-    notebook = (book / "_build/html/notebooks/b.ipynb").read_text()
-    assert "notebooks/b.ipynb" in html
-    for host in ("colab.research.google.com/github", "mybinder.org/v2/gh"):
-        assert (f"{host}/{repo}" in html) == bool(repo)
-    assert (f"git+https://github.com/{repo}" in notebook) == bool(repo)
+def test_the_packages_data_is_in_the_caches_key_and_its_bytecode_is_not(book):
+    before = cache_path(book)
+    (book / "polgrad/__pycache__").mkdir()
+    (book / "polgrad/__pycache__/core.pyc").write_text("")
+    assert cache_path(book) == before
+    (book / "polgrad/results.json").write_text("{}")
+    assert cache_path(book) != before
+
+
+def test_an_unseeded_page_fails_under_nbval_with_no_build_to_compare_with(book):
+    shutil.copy(ROOT / "conftest.py", book)
+    (book / "book/b.md").write_text(page("import random; random.random()"))
+    command = [sys.executable, "-m", "pytest", "-o", "pythonpath=book/_site", "book/b.md"]
+    done = subprocess.run(command, cwd=book, capture_output=True, text=True)
+    assert "1 failed" in done.stdout and "Cell outputs differ" in done.stdout, done.stdout

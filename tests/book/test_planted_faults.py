@@ -1,9 +1,8 @@
 """The pages can fail: a small fault in the package turns its algorithm's page red."""
 
-import os
+import multiprocessing
 import shutil
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import notebooks
@@ -36,8 +35,16 @@ FAULTS = {
 }
 
 
+@pytest.fixture(scope="module")
+def forks():
+    """New processes that have loaded the slow libraries, and not the package."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "sympy", "matplotlib.figure", "IPython"])
+    return context
+
+
 @pytest.mark.parametrize("name", polgrad.ALGORITHMS)
-def test_a_fault_in_the_package_fails_a_check_on_the_page(name, tmp_path):
+def test_a_fault_in_the_package_fails_a_check_on_the_page(name, forks, tmp_path):
     file, right, wrong = FAULTS[name]
     path = shutil.copytree(ROOT / "polgrad", tmp_path / "polgrad") / file
     source = path.read_text(encoding="utf-8")
@@ -46,9 +53,7 @@ def test_a_fault_in_the_package_fails_a_check_on_the_page(name, tmp_path):
 
     page = notebooks.notebook(ROOT / f"book/algorithms/{name.removesuffix('_token')}.md")
     code = "\n".join(cell.source for cell in page.cells if cell.cell_type == "code")
-    (tmp_path / "page.py").write_text(code, encoding="utf-8")  # it imports the copy beside it
-    env = os.environ | {"MPLBACKEND": "agg"}
-    done = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
-    assert "\nAssertionError" in done.stderr, done.stderr[-2000:] or "the page passed"
+    with ProcessPoolExecutor(1, forks) as fresh, pytest.raises(AssertionError):
+        fresh.submit(
+            exec, f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{code}", {}
+        ).result()

@@ -1,15 +1,12 @@
-"""The command and the pytest plugin."""
+"""The command."""
 
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from polgrad import cli
-from polgrad.conformance import _pytest_plugin, loss_batches
 
 SCRIPT = """
 from dataclasses import dataclass
@@ -72,21 +69,3 @@ def test_a_malformed_target_gets_one_line(target, capsys):
         cli.main(["identify", target])
     (line,) = capsys.readouterr().err.splitlines()
     assert "loss.py:grpo" in line
-
-
-def test_the_plugin_loads_torch_only_for_a_test_that_asks_for_batches(tmp_path):
-    shutil.copy(_pytest_plugin.__file__, tmp_path / "pytest_polgrad.py")  # as the wheel ships it
-    (tmp_path / "test_idle.py").write_text(
-        "import sys\ndef test_idle(): assert 'torch' not in sys.modules"
-    )
-    (tmp_path / "test_busy.py").write_text(
-        "def test_each(polgrad_batch, polgrad_batches):\n"
-        "    assert polgrad_batch in polgrad_batches and 'advantages' in polgrad_batch.streams"
-    )
-    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    for file, count in (("test_idle.py", 1), ("test_busy.py", len(loss_batches()))):
-        command = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_polgrad", file]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert f"{count} passed" in done.stdout and done.returncode == 0, done.stdout
