@@ -29,8 +29,10 @@ jobs:
         os: [ubuntu-latest, macos-latest]
         versions:
           - { python: "3.10", torch: "torch==2.6.*" }
-          - { python: "3.13", torch: "torch" }
+          - { python: "3.14", torch: "torch" }
     runs-on: ${{ matrix.os }}
+    env:
+      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX }}
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6

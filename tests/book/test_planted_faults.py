@@ -53,7 +53,6 @@ def test_a_fault_in_the_package_fails_a_check_on_the_page(name, forks, tmp_path)
 
     page = notebooks.notebook(ROOT / f"book/algorithms/{name.removesuffix('_token')}.md")
     code = "\n".join(cell.source for cell in page.cells if cell.cell_type == "code")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{code}"  # to import the copy
     with ProcessPoolExecutor(1, forks) as fresh, pytest.raises(AssertionError):
-        fresh.submit(
-            exec, f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{code}", {}
-        ).result()
+        fresh.submit(exec, code, {}).result()
