@@ -26,6 +26,16 @@ def live_tokens(response_mask: object) -> Tensor:
     return _checks.ranked("response_mask", response_mask, "[B, T]").detach().bool()
 
 
+def seen(flags: Tensor) -> bool:
+    """Whether any flag is set, read on the host. False where values cannot be read."""
+    if torch.compiler.is_compiling():
+        return False
+    try:
+        return bool(flags.any())
+    except RuntimeError:  # under vmap, or on meta tensors
+        return False
+
+
 def numeric(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """``mask.to(dtype)``."""
     if mask.dtype == torch.bool and not torch.compiler.is_compiling():

@@ -102,6 +102,7 @@ class Algorithm:
 
         ``rewards`` holds a score per response (``[B]``) or a reward per token (``[B, T]``).
         A response with a NaN reward is unscored: it stays out of all statistics and gets 0.
+        A row of ``[B, T]`` rewards that is paid only at masked positions is refused.
         Call this on the whole batch, before cutting it into micro-batches.
         """
         asks = self._bound["advantage"][1]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from polgrad import _checks
 from polgrad._softmax import ChunkedSoftmax
+from polgrad._tensors import seen
 
 __all__ = ["logprobs", "logprobs_and_entropies", "response_mask"]
 
@@ -43,19 +44,36 @@ def response_mask(
     """True up to and including each response's first end token, ``[B, T] -> [B, T]``.
 
     Ending is an action, so that token counts even if the padding has the same id. Pass the
-    responses without their prompts. ``pad_token_id`` also masks the padding after a response that
-    stopped with no end token, at a stop string for instance.
+    responses without their prompts. ``pad_token_id`` also masks the padding on the left, and that
+    after a response that stopped with no end token, at a stop string for instance. Where the
+    padding is an end token too, a row that holds nothing else is a response that ended at once.
     """
     ids = _token_ids("response_ids", response_ids)
     ends = list(eos_token_id) if isinstance(eos_token_id, list | tuple) else [eos_token_id]
     for end in ends or [eos_token_id]:
         _checks.count("eos_token_id", end, at_least=0)
-    is_end = torch.isin(ids, ids.new_tensor(ends)).long()
-    live = is_end.cumsum(-1) - is_end == 0  # no end token comes before this one
-    if pad_token_id is None or pad_token_id in ends:
-        return live
+    is_end = torch.isin(ids, ids.new_tensor(ends))
+    if pad_token_id is None:
+        return _until_first(is_end)
     _checks.count("pad_token_id", pad_token_id, at_least=0)
-    return live & ((ids != pad_token_id).flip(-1).cumsum(-1).flip(-1) > 0)
+    text = ids != pad_token_id
+    left = (text.cumsum(-1) == 0) & text.any(-1, keepdim=True)
+    live = ~left & _until_first(is_end & ~left)
+    if pad_token_id not in ends:
+        return live & (text.flip(-1).cumsum(-1).flip(-1) > 0)
+    if seen(left.any() & (text & ~live).any()):
+        raise ValueError(
+            f"response_ids has a row that starts with {pad_token_id}, which is both the padding "
+            "and an end token, and has text after an end token, so that row may be padded on the "
+            "left or may have ended at once. If sampling went on after the end, leave out "
+            "pad_token_id; otherwise pad with an id that is no end token"
+        )
+    return live
+
+
+def _until_first(flags: Tensor) -> Tensor:
+    """True where no flag comes earlier in the row."""
+    return flags.cumsum(-1) == flags
 
 
 def _read(logits: Tensor, ids: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:

@@ -112,7 +112,18 @@ def test_memory_beyond_the_logits_and_their_gradient_is_under_a_quarter(shape, d
         ([5, 6, 7, 8], 0, None, [1, 1, 1, 1]),
         ([5, 0, 6, 0], 0, None, [1, 1, 0, 0]),
         ([5, 2, 0, 0], [0, 2], 0, [1, 1, 0, 0]),
-        ([9, 5, 9, 9], 0, 9, [1, 1, 0, 0]),
+        ([6, 5, 9, 9], 0, 9, [1, 1, 0, 0]),
+        ([9, 5, 9, 9], 0, 9, [0, 1, 0, 0]),
+        ([9, 9, 5, 0], 0, 9, [0, 0, 1, 1]),
+        ([9, 0, 5, 0], 0, 9, [0, 1, 0, 0]),
+        ([9, 9, 9, 9], 0, 9, [0, 0, 0, 0]),
+        ([0, 0, 5, 0], 0, 0, [0, 0, 1, 1]),
+        ([0, 5, 0, 0], 0, 0, [0, 1, 1, 0]),
+        ([0, 0, 5, 6], 0, 0, [0, 0, 1, 1]),
+        ([0, 0, 0, 2], [0, 2], 0, [0, 0, 0, 1]),
+        ([2, 0, 0, 0], [0, 2], 0, [1, 0, 0, 0]),
+        ([5, 0, 6, 0], 0, 0, [1, 1, 0, 0]),
+        ([0, 5, 0, 6], 0, None, [1, 0, 0, 0]),
         ([5, 9, 0, 9], 0, 9, [1, 1, 1, 0]),
     ],
 )
@@ -120,6 +131,23 @@ def test_the_mask_keeps_the_first_end_token(ids, ends, pad, expected):
     mask = tokens.response_mask(torch.tensor([ids, [5] * 4]), ends, pad_token_id=pad)
     assert mask.dtype == torch.bool
     assert mask.tolist() == [expected, [1] * 4]
+
+
+def test_an_end_token_that_may_be_left_padding_is_refused_if_sampling_went_on():
+    ids = torch.tensor([[0, 5, 6, 7], [5, 0, 6, 7]])
+    with pytest.raises(ValueError, match="leave out pad_token_id"):
+        tokens.response_mask(ids, 0, pad_token_id=0)
+    assert tokens.response_mask(ids, 0).tolist() == [[1, 0, 0, 0], [1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("pad", [0, 9])
+def test_the_mask_needs_no_value_on_the_host(pad):
+    def mask(ids):
+        return tokens.response_mask(ids, 0, pad_token_id=pad)
+
+    ids, expected = torch.tensor([[pad, 5, 0, pad]]), [[0, 1, 1, 0]]
+    assert mask(ids.to("meta")).shape == (1, 4)
+    assert torch.compile(mask, fullgraph=True, backend="eager")(ids).tolist() == expected
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ of a :class:`polgrad.Algorithm`. No result carries gradient.
 Groups are given by exactly one of ``group_size`` (consecutive rows) and ``group_ids`` (a label
 for each row: a tensor, or a sequence of ints or strings, in any order). Tied rewards and a group
 of one give exactly 0. A NaN reward is unscored: it stays out of the statistics and gets 0.
+A row of per-token rewards that is paid only at masked positions is refused.
 """
 
 from polgrad.advantages._baselines import GRPO, grpo, rloo, total_reward

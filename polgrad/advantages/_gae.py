@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from polgrad import _checks
 from polgrad._tensors import live_tokens, masked, working_dtype
+from polgrad.advantages._layouts import refuse_time_major
 from polgrad.advantages._rewards import read_rewards
 from polgrad.advantages._whitening import whiten
 
@@ -76,6 +77,9 @@ def gae_transitions(
     ``terminated`` marks a step after which nothing can be earned: its next value is not used.
     ``boundary`` marks a step whose successor in the tensor belongs to another episode: no
     advantage carries over. A time limit is a boundary only. A termination is always a boundary.
+
+    Time is the last axis. A buffer of shape ``[N, E]`` is refused when ``next_values`` gives it
+    away, by matching ``values`` one step along the first axis and not the last.
     """
     GAE(gamma, lam)  # checks the constants
     shape = _checks.ranked("rewards", rewards, "[N]", "[E, N]").shape
@@ -88,6 +92,7 @@ def gae_transitions(
     boundary = _checks.shaped("boundary", boundary, shape).bool() | terminated
     # Targets must not move with the critic.
     rewards, values, next_values = (x.detach().to(dtype) for x in (rewards, values, next_values))
+    refuse_time_major(values, next_values, boundary)
 
     deltas = rewards + gamma * masked(next_values, ~terminated, dtype) - values
     advantages = _scan(deltas, gamma * lam * (~boundary).to(dtype), _sealed_step)

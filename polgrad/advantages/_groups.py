@@ -1,6 +1,6 @@
 """Statistics over the responses to one prompt, for all prompts at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from numbers import Integral
 
 import torch
@@ -31,7 +31,12 @@ def group_index(rows: Tensor, group_size: int | None, group_ids: Labels | None) 
         labels, order = _checks.shaped("group_ids", group_ids, [n]).to(rows.device).sort()
         changes = (labels != labels.roll(1)).cumsum(0)
         return changes.scatter(0, order, changes - changes[:1])
-    if isinstance(group_ids, str) or not hasattr(group_ids, "__len__"):
+    if isinstance(group_ids, Mapping | Set) or getattr(group_ids, "ndim", 1) != 1:
+        raise TypeError(
+            f"group_ids got a {type(group_ids).__name__}, which does not list labels by row; "
+            f"pass a list with row i's label at place i, such as [label[i] for i in range({n})]"
+        )
+    if isinstance(group_ids, str | bytes) or not hasattr(group_ids, "__len__"):
         raise TypeError(f"group_ids got {group_ids!r}; pass a label for each of the {n} rows")
     assert group_ids is not None
     if len(group_ids) != n:

@@ -6,6 +6,7 @@ from torch import Tensor
 from polgrad import _checks
 from polgrad._tensors import floating, live_tokens, masked, row_sum
 from polgrad.advantages._groups import Groups, Labels
+from polgrad.advantages._layouts import refuse_lost_rewards
 
 
 def place_outcome(scores: Tensor, response_mask: Tensor) -> Tensor:
@@ -58,4 +59,5 @@ def read_rewards(rewards: Tensor, live: Tensor, dtype: torch.dtype) -> tuple[Ten
     else:  # with no live token there is no reward, which differs from a reward of 0
         per_token = masked(rewards, live, dtype)
         totals = torch.where(live.any(-1), per_token.sum(-1), torch.nan)
+        refuse_lost_rewards(rewards, live, totals)
     return totals, masked(per_token, ~totals.isnan()[:, None], dtype)

@@ -75,7 +75,7 @@ class _Plugin:
         # verl may mask the token that holds a response's score, and the score must still count.
         hidden = place_outcome(token_level_rewards.masked_fill(live, 0).sum(-1), live)
         result = self.algorithm.replace(kl=None).advantages(
-            token_level_rewards + hidden, group_ids=index, response_mask=live
+            token_level_rewards.masked_fill(~live, 0) + hidden, group_ids=index, response_mask=live
         )
         result = masked(result.reshape(len(result), -1), live, result.dtype)
         return result, result

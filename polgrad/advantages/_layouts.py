@@ -1,0 +1,52 @@
+"""Refusals of tensors that have the right shape, and whose values show another layout."""
+
+import torch
+from torch import Tensor
+
+from polgrad._tensors import seen
+
+
+def refuse_lost_rewards(rewards: Tensor, live: Tensor, totals: Tensor) -> None:
+    """Refuse a row of ``[B, T]`` rewards that is paid only where it is masked."""
+    if not seen(totals == 0):  # a row with no live token has a total of NaN
+        return
+    rows = (totals == 0).nonzero()[:, 0]
+    rewards, live = rewards[rows], live[rows]
+    paid = rewards.nan_to_num(0, 0, 0).bool()
+    lost = paid.any(-1) & ~(paid & live).any(-1)
+    if seen(lost):
+        i = int(lost.nonzero()[0])
+        t = int(paid[i].nonzero()[0])
+        raise ValueError(
+            f"rewards[{int(rows[i])}, {t}] is {float(rewards[i, t]):g} at a masked position, and "
+            "the row's live tokens are all paid 0, so its whole reward would be lost. To count "
+            "it, pass a score for each response, rewards.sum(-1), or per token "
+            "advantages.place_outcome(rewards.sum(-1), mask). To drop it, pass "
+            "rewards.masked_fill(mask == 0, 0)"
+        )
+
+
+def refuse_time_major(values: Tensor, next_values: Tensor, boundary: Tensor) -> None:
+    """Refuse ``next_values`` that follow ``values`` down the first axis, and not along the last."""
+    if values.ndim == 1:
+        return
+    down = _gaps(next_values[:-1], values[1:], boundary[:-1])
+    along = _gaps(next_values[:, :-1], values[:, 1:], boundary[:, :-1]).nanmean()
+    # A single column has no neighbour. There the match must beat a value's own change.
+    along = torch.where(along.isnan(), _gaps(next_values, values, boundary).nanmean(), along)
+    # A second pass of the critic may round differently. The fewer the pairs, the closer they must
+    # be to rule out chance.
+    closeness = (1e-9 ** (1 / down.isfinite().sum().clamp(min=1))).clamp(max=0.1)
+    if seen(down.nanmean() < closeness * along):
+        raise ValueError(
+            f"next_values of shape {list(values.shape)} matches values one step along the first "
+            "axis and not the last, so time seems to run down the rows; pass [E, N], with time "
+            "last, by transposing all five tensors with .T. If each row is one step of its own "
+            "environment, set boundary to True throughout"
+        )
+
+
+def _gaps(a: Tensor, b: Tensor, boundary: Tensor) -> Tensor:
+    """``|a - b|``, or NaN where that says nothing: across a reset, or where it is not finite."""
+    gaps = (a - b).abs()
+    return gaps.masked_fill(boundary | gaps.isinf(), torch.nan)
