@@ -1,20 +1,19 @@
 """``RewardFunction``: a scorer of one response, called as a trainer calls its rewards."""
 
-import asyncio
 import functools
 import inspect
 import itertools
 import math
-import os
-import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 from polgrad import _checks, _parts
-from polgrad.rewards._binding import Binding, content
+from polgrad.rewards._binding import Binding
+from polgrad.rewards._loops import Waiter
+from polgrad.rewards._texts import content, response
 
 Transform = str | Callable[[float], float]
 _Scored = tuple[float | None, float | None]  # a score, and the reward that it becomes
@@ -22,6 +21,7 @@ _Scored = tuple[float | None, float | None]  # a score, and the reward that it b
 _TRANSFORMS: dict[str, Callable[[float], float]] = {
     "identity": lambda x: x,
     "2x-1": lambda x: 2 * x - 1,
+    "1-2x": lambda x: 1 - 2 * x,
 }
 _unnamed = itertools.count(1)
 
@@ -38,11 +38,17 @@ class RewardFunction:
 
     Other parameters keep their defaults. Those without one are filled by position, with
     ``(prompt, completion)``, or with the completion if there is only one. Chat messages arrive
-    as their contents, joined by newlines.
+    as their contents, joined by newlines. Of a completion, only the assistant's turns count.
 
-    The scorer may be ``async``. It returns a number, a bool, ``(score, metadata)``, or ``None``
-    for a response that it cannot score. ``None`` and NaN come back as ``None``. Any other score
-    goes through ``transform``: ``"identity"``, ``"2x-1"`` or a function.
+    A column may share a name from that list. In ``(response, output)``, ``output`` is then the
+    column, and alone it is the completion. A ``TypeError`` refuses a name that could mean either,
+    a parameter that nearly spells a column, a position that contradicts a parameter's name, and
+    a scorer that would never see the completion.
+
+    The scorer may be ``async``, and may itself call reward functions. It returns a number, a bool,
+    ``(score, metadata)``, or ``None`` for a response that it cannot score. ``None`` and NaN come
+    back as ``None``. Any other score goes through ``transform``: ``"identity"``, ``"2x-1"``,
+    ``"1-2x"`` or a function.
 
     Up to ``concurrency`` rows are scored at once, in threads; results keep their order.
     ``name`` labels the reward in logs. By default it is the scorer's, or for a lambda or a
@@ -65,7 +71,7 @@ class RewardFunction:
         if not callable(transform) and transform not in list(_TRANSFORMS):
             raise ValueError(
                 f"transform got {transform!r} for scorer {self.__name__!r}; "
-                "pass 'identity', '2x-1' or a function"
+                "pass 'identity', '2x-1', '1-2x' or a function"
             )
         _checks.count("concurrency", concurrency)
         self._scorer, self._transform, self._concurrency = scorer, transform, concurrency
@@ -85,9 +91,13 @@ class RewardFunction:
     ) -> "RewardFunction":
         """A reward from a TruLens ``Metric``, with its bound arguments and its criteria.
 
-        Selectors of the record's input and output receive the prompt and the completion.
+        Selectors of the record's input and output receive the prompt and the completion. Any
+        other selector, such as one of retrieved context, needs a column: the one that it names,
+        or else one named after its parameter. For a metric with ``higher_is_better=False``,
+        ``"2x-1"`` becomes ``"1-2x"``, so that the better response gets the higher reward.
+
         ``SkipEval`` leaves a response unscored. So does -1, TruLens's mark for a verdict that it
-        could not parse, when it comes from a provider's method or would go through ``"2x-1"``.
+        could not parse, when it comes from a provider's method or would go through either map.
 
         Given ``app_name`` and ``app_version``, every evaluation is recorded in the current
         ``TruSession``, with its score before the transform. A failure to record is a warning,
@@ -101,7 +111,10 @@ class RewardFunction:
         from polgrad.rewards import _trulens
 
         scorer = _trulens.MetricScorer(metric, transform)
+        if transform == "2x-1" and not metric.higher_is_better:
+            transform = "1-2x"
         reward = cls(scorer, transform, name=name or metric.name, concurrency=concurrency)
+        reward._binding = Binding(scorer, scorer.selected)
         if app_name is not None and app_version is not None:
             reward._record = _trulens.Recorder(metric, app_name, app_version)
         return reward
@@ -110,9 +123,44 @@ class RewardFunction:
         self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
     ) -> list[float | None]:
         """Score a batch. A keyword that is not a list, such as ``trainer_state``, is not split."""
-        columns = {name: x for name, x in columns.items() if self._binding.accepts(name)}
-        per_row = {name: x for name, x in columns.items() if _is_column(x)}
-        for name, x in {"completions": completions, "prompts": prompts, **per_row}.items():
+        self._require_rows({"completions": completions, "prompts": prompts}, completions)
+        try:
+            sources = self._binding.sources(columns, prompts)
+        except TypeError as error:
+            raise TypeError(f"scorer {self.__name__!r}: {error}") from None
+        used = sources.columns.values()
+        per_row = {name: columns[name] for name in used if _is_column(columns[name])}
+        self._require_rows(per_row, completions)
+
+        def score(i: int) -> _Scored:
+            where = f"scorer {self.__name__!r}, row {i}"
+            row = columns | {name: x[i] for name, x in per_row.items()}
+            try:
+                args, kwargs = self._binding.arguments(sources, prompts[i], completions[i], row)
+            except TypeError as error:
+                raise TypeError(f"{where}: {error}") from None
+            return self._score(where, functools.partial(self._scorer, *args, **kwargs), wait)
+
+        with Waiter() as wait:
+            if self._concurrency == 1:  # in the caller's thread, where signal-based timeouts work
+                scored = [score(i) for i in range(len(completions))]
+            else:
+                with ThreadPoolExecutor(self._concurrency) as pool:
+                    scored = list(pool.map(score, range(len(completions))))
+        if self._record is not None:
+            rows = zip(prompts, completions, scored)
+            self._record([(content(p), response(c), raw) for p, c, (raw, _) in rows])
+        return [reward for _, reward in scored]
+
+    def score(self, prompt: Any, completion: Any, **row: Any) -> float | None:
+        """Score one pair. The keywords are its own values of the dataset's columns."""
+        return self([prompt], [completion], **{name: [x] for name, x in row.items()})[0]
+
+    def __repr__(self) -> str:
+        return f"RewardFunction({self.__name__}, transform={_parts.label(self._transform)})"
+
+    def _require_rows(self, columns: Mapping[str, Any], completions: Sequence[Any]) -> None:
+        for name, x in columns.items():
             if not _is_column(x):
                 raise TypeError(
                     f"scorer {self.__name__!r}: {name} got a {type(x).__name__}; "
@@ -124,41 +172,15 @@ class RewardFunction:
                     f"length {len(x)}; pass one for each of {len(completions)} completions"
                 )
 
-        def score(i: int) -> _Scored:
-            row = columns | {name: x[i] for name, x in per_row.items()}
-            return self._score(prompts[i], completions[i], row, i)
-
-        if self._concurrency == 1:  # in the caller's thread, where signal-based timeouts work
-            scored = [score(i) for i in range(len(completions))]
-        else:
-            with ThreadPoolExecutor(self._concurrency) as pool:
-                scored = list(pool.map(score, range(len(completions))))
-        if self._record is not None:
-            rows = zip(prompts, completions, scored)
-            self._record([(content(p), content(c), raw) for p, c, (raw, _) in rows])
-        return [reward for _, reward in scored]
-
-    def score(self, prompt: Any, completion: Any, **row: Any) -> float | None:
-        """Score one pair. The keywords are its own values of the dataset's columns."""
-        return self([prompt], [completion], **{name: [x] for name, x in row.items()})[0]
-
-    def __repr__(self) -> str:
-        return f"RewardFunction({self.__name__}, transform={_parts.label(self._transform)})"
-
-    def _score(self, prompt: Any, completion: Any, row: Mapping[str, Any], i: int) -> _Scored:
-        where = f"scorer {self.__name__!r}, row {i}"
-        try:
-            args, kwargs = self._binding.arguments(prompt, completion, row)
-        except TypeError as error:
-            raise TypeError(f"{where}: {error}") from None
-        result = _run(f"{where}: it", functools.partial(self._scorer, *args, **kwargs))
+    def _score(self, where: str, call: Callable[[], object], wait: Waiter) -> _Scored:
+        result = _run(f"{where}: it", call, wait)
         if isinstance(result, tuple) and len(result) == 2:
             result = result[0]
         score = reward = _number(f"{where}: it", result)
         if score is not None:
             f = self._transform if callable(self._transform) else _TRANSFORMS[self._transform]
             who = f"{where}: its transform"
-            reward = _number(who, _run(who, functools.partial(f, score)))
+            reward = _number(who, _run(who, functools.partial(f, score), wait))
         return score, reward
 
 
@@ -189,30 +211,9 @@ def _number(who: str, result: Any) -> float | None:
     return None if result is None or math.isnan(result) else float(result)
 
 
-def _run(who: str, call: Callable[[], object]) -> object:
-    async def wait(pending: Awaitable[object]) -> object:
-        return await pending
-
+def _run(who: str, call: Callable[[], object], wait: Waiter) -> object:
     try:
         result = call()
-        if inspect.isawaitable(result):
-            with _starting:
-                loop = _event_loop(os.getpid())
-            return asyncio.run_coroutine_threadsafe(wait(result), loop).result()
-        return result
+        return wait(result) if inspect.isawaitable(result) else result
     except Exception as error:
         raise RuntimeError(f"{who} raised {type(error).__name__}: {error}") from error
-
-
-_starting = threading.Lock()
-
-
-@functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One loop for a process's life, as an async client stays tied to the first that it sees.
-
-    It has its own thread, since the caller's may be running a loop already, as a notebook's is.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="polgrad-rewards", daemon=True).start()
-    return loop

@@ -1,8 +1,12 @@
 """A TruLens ``Metric`` as a scorer, and its evaluations as TruLens records."""
 
 import inspect
+import itertools
+import statistics
 import warnings
 from typing import Any
+
+from polgrad.rewards._binding import ROLES, Sources
 
 try:
     from trulens.apps.app import TruApp
@@ -28,9 +32,9 @@ _SETTINGS = (
 )
 _SELECTED = {
     SpanAttributes.RECORD_ROOT.INPUT: "prompt",
-    SpanAttributes.RECORD_ROOT.OUTPUT: "response",
+    SpanAttributes.RECORD_ROOT.OUTPUT: "completion",
     str(Select.RecordInput): "prompt",
-    str(Select.RecordOutput): "response",
+    str(Select.RecordOutput): "completion",
 }
 
 
@@ -43,50 +47,73 @@ class MetricScorer:
                 f"metric got a {type(metric).__name__} with no implementation; pass a TruLens "
                 "Metric(implementation=...), or pass a function to RewardFunction itself"
             )
-        if not metric.higher_is_better and isinstance(transform, str):
+        if not metric.higher_is_better and transform == "identity":
             warnings.warn(
-                f"{metric.name!r} is better when lower, but transform={transform!r} rewards a "
-                "higher score; pass transform=lambda x: 1 - 2 * x to reverse it",
+                f"{metric.name!r} is better when lower, but transform='identity' rewards a "
+                "higher score; leave transform at its default to reverse it",
                 stacklevel=3,
             )
         self._metric = metric
         is_judge = isinstance(getattr(metric.imp, "__self__", None), Provider)
-        self._unparsable = UNPARSABLE_SCORE if is_judge or transform == "2x-1" else None
+        self._unparsable = UNPARSABLE_SCORE if is_judge or transform in ("2x-1", "1-2x") else None
 
         filled = {name for name in _SETTINGS if getattr(metric, name, None) is not None}
         filled |= metric.implementation_kwargs.keys()
-        self._selected = {
-            name: _SELECTED[key]
-            for name, selector in metric.selectors.items()
-            if (key := getattr(selector, "span_attribute", None) or str(selector)) in _SELECTED
-        }
-        parameters = {
-            self._selected.get(name, name): p
-            for name, p in metric.sig.parameters.items()
-            if name not in filled and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
+        selectors = {name: s for name, s in metric.selectors.items() if name not in filled}
+        self.selected = _selected(selectors)
+        self._itemised = [n for n, s in selectors.items() if not getattr(s, "collect_list", True)]
         self.__signature__ = inspect.Signature(
-            [p.replace(name=name, kind=p.KEYWORD_ONLY) for name, p in parameters.items()]
+            [
+                p.replace(kind=p.KEYWORD_ONLY)
+                for name, p in metric.sig.parameters.items()
+                if name not in filled and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            ]
         )
 
     def __call__(self, **given: object) -> object:
-        # The metric drops the keywords that its implementation does not name.
-        given |= {name: given[role] for name, role in self._selected.items()}
+        # As in TruLens, collect_list=False evaluates each item of a list, and aggregates.
+        lists = {n: x for n in self._itemised if isinstance(x := given[n], list | tuple)}
+        calls = [given | dict(zip(lists, items)) for items in itertools.product(*lists.values())]
+        results = [self._evaluate(call) for call in calls]
+        if any(map(inspect.isawaitable, results)):
+            return self._later(results, bool(lists))
+        return self._verdict(results, bool(lists))
+
+    def _evaluate(self, given: dict[str, object]) -> object:
         try:
-            result = self._metric(**given)
+            return self._metric(**given)
         except SkipEval:
             return None
-        return self._later(result) if inspect.isawaitable(result) else self._verdict(result)
 
-    async def _later(self, pending: Any) -> object:
-        try:
-            return self._verdict(await pending)
-        except SkipEval:
+    async def _later(self, results: list[Any], aggregate: bool) -> object:
+        for i, result in enumerate(results):
+            try:
+                results[i] = await result if inspect.isawaitable(result) else result
+            except SkipEval:
+                results[i] = None
+        return self._verdict(results, aggregate)
+
+    def _verdict(self, results: list[Any], aggregate: bool) -> object:
+        scores = [x[0] if isinstance(x, tuple) and len(x) == 2 else x for x in results]
+        scores = [x for x in scores if not (isinstance(x, int | float) and x == self._unparsable)]
+        scores = [x for x in scores if x is not None]
+        if not scores:
             return None
+        return (self._metric.agg or statistics.fmean)(scores) if aggregate else scores[0]
 
-    def _verdict(self, result: object) -> object:
-        score = result[0] if isinstance(result, tuple) and result else result
-        return None if isinstance(score, int | float) and score == self._unparsable else result
+
+def _selected(selectors: dict[str, Any]) -> Sources:
+    selected = Sources()
+    for name, selector in selectors.items():
+        key = getattr(selector, "span_attribute", None) or str(selector)
+        column = getattr(selector, "dataset_column", None)
+        if key in _SELECTED:
+            selected.roles[name] = _SELECTED[key]
+        else:
+            selected.columns[name] = column or name
+        if column in ROLES:  # a table of evaluations has the texts in columns, and a trainer not
+            selected.roles[name] = ROLES[column]
+    return selected
 
 
 class _Replay:

@@ -75,11 +75,76 @@ def test_a_skipped_evaluation_is_unscored_and_any_other_error_names_the_row():
             reward(PROMPTS, ["4", "6"])
 
 
-def test_a_metric_that_is_better_when_lower_warns():
+def test_a_metric_that_is_better_when_lower_rewards_the_lower_score():
     metric = Metric(implementation=has_four, higher_is_better=False)
+    with warnings.catch_warnings(action="error"):
+        assert RewardFunction.from_metric(metric)(PROMPTS, COMPLETIONS) == [-0.5, 1]
+        assert RewardFunction.from_metric(metric, lambda x: -x)(PROMPTS, COMPLETIONS) == [-0.75, 0]
     with pytest.warns(UserWarning, match="better when lower"):
-        RewardFunction.from_metric(metric)
-    assert RewardFunction.from_metric(metric, lambda x: 1 - 2 * x).score("", "5") == 1
+        assert RewardFunction.from_metric(metric, "identity").score("", "4") == 0.75
+    unparsed = Metric(implementation=lambda response: -1, higher_is_better=False)
+    assert RewardFunction.from_metric(unparsed).score("", "") is None
+
+
+INPUT, OUTPUT = Selector.select_record_input(), Selector.select_record_output()
+CONTEXT = Selector.select_context(collect_list=False)
+
+
+def selecting(implementation, **selectors):
+    metric = Metric(implementation=implementation, selectors=selectors)
+    return RewardFunction.from_metric(metric, "identity")
+
+
+@pytest.mark.parametrize("others", [{}, {"statement": OUTPUT}])
+def test_any_other_selector_is_filled_from_a_column_or_refused(others):
+    def grounded(source, statement):
+        return (source, statement) == ("S", "C")
+
+    reward = selecting(grounded, source=CONTEXT, **others)
+    assert reward.score("P", "C", source="S") == 1
+    with pytest.raises(TypeError, match="pass a column called 'source'"):
+        reward.score("P", "C")
+
+
+def test_a_selector_outranks_a_name_and_a_default():
+    reward = selecting(lambda response, text="": response == text, text=CONTEXT)
+    assert reward.score("P", "C", text="C") == 1
+    with pytest.raises(TypeError, match="pass a column called 'text'"):
+        reward.score("P", "C")
+
+    def swapped(prompt, response, output):
+        return (prompt, response, output) == ("C", "P", "O")
+
+    reward = selecting(swapped, prompt=OUTPUT, response=INPUT)
+    assert reward.score("P", "C", output="O", response="R") == 1
+
+
+@pytest.mark.parametrize("others", [{}, {"question": INPUT}])
+@pytest.mark.parametrize("row", [{}, {"context": "S"}])
+def test_a_metric_of_the_retrieval_alone_is_refused(others, row):
+    with pytest.raises(TypeError, match="'context' picks neither|receives? the completion"):
+        selecting(lambda question, context: 1, context=CONTEXT, **others).score("P", "C", **row)
+
+
+def test_a_selector_of_a_column_reads_that_column():
+    columns = {"a": Selector.from_column("gold"), "b": Selector.from_column("response")}
+    assert selecting(lambda a, b: (a, b) == ("G", "C"), **columns).score("P", "C", gold="G") == 1
+
+
+def test_a_list_is_evaluated_whole_or_item_by_item_as_its_selector_says():
+    def quotes(source, response):
+        return float(response in source), {}
+
+    async def quotes_later(source, response):
+        return quotes(source, response)
+
+    row = {"source": ["a cat", "a dog", "cats", "cows"]}
+    whole = Selector.select_context(collect_list=True)
+    assert selecting(quotes, source=whole).score("P", "cat", **row) == 0
+    for implementation in (quotes, quotes_later):
+        assert selecting(implementation, source=CONTEXT).score("P", "cat", **row) == 0.5
+    best = Metric(implementation=quotes, selectors={"source": CONTEXT}, agg=max)
+    assert RewardFunction.from_metric(best).score("P", "cat", **row) == 1
 
 
 def test_a_bare_function_is_refused():
