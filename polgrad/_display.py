@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from polgrad._markdown import escape, escape_cell, one_line
+
 
 @dataclass(frozen=True, repr=False)
 class Markdown:
@@ -16,7 +18,7 @@ class Markdown:
         return self.text
 
     def _repr_markdown_(self) -> str:
-        return self.text
+        return escape(self.text)
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +30,7 @@ class Table:
     caption: str = ""
 
     def __repr__(self) -> str:
-        lines = (self.columns, *self.rows)
+        lines = [list(map(one_line, line)) for line in (self.columns, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines)]
         text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         return "\n".join([*text, self.caption]).rstrip()
@@ -36,14 +38,18 @@ class Table:
     def _repr_markdown_(self) -> str:
         body = zip(*self.rows) if self.rows else [()] * len(self.columns)
         rule = ["--:" if all(map(_is_number, column)) else ":--" for column in body]
-        lines = [[_escape(cell) for cell in line] for line in (self.columns, rule, *self.rows)]
-        return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\n{self.caption}"
+        lines = [[escape_cell(cell) for cell in line] for line in (self.columns, rule, *self.rows)]
+        return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", escape(self.caption)])
 
 
 def table(
     columns: Sequence[str], rows: Iterable[Iterable[object]], *, digits: int = 4, caption: str = ""
 ) -> Table:
-    """A table whose floats have ``digits`` decimals. Cells may hold Markdown and ``$maths$``."""
+    """A table whose floats have ``digits`` decimals.
+
+    Cells may hold Markdown and ``$maths$``. A tag such as ``<think>`` is shown as it is written,
+    and a newline as a space.
+    """
     cells = tuple(tuple(number(x, digits) for x in row) for row in rows)
     for row in cells:
         if len(row) != len(columns):
@@ -64,7 +70,3 @@ def number(x: object, digits: int = 4) -> str:
 
 def _is_number(cell: str) -> bool:
     return not cell.strip("0123456789.,−-+e%×() ")
-
-
-def _escape(cell: str) -> str:
-    return cell.replace(r"\|", r"\Vert ").replace("|", r"\|")

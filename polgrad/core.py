@@ -71,9 +71,13 @@ class Algorithm:
         object.__setattr__(self, "_bound", bound)
 
     def replace(self, **changes: Any) -> "Algorithm":
-        """A copy with other parts: ``algo.replace(aggregation=aggregation.token_mean)``."""
+        """A copy with other parts: ``algo.replace(aggregation=aggregation.token_mean)``.
+
+        The notes describe the old parts, so changing a part drops them.
+        """
         name = self.name.removesuffix(" (modified)") + " (modified)"
-        return dataclasses.replace(self, **{"name": name, **changes})
+        notes = self.notes if changes.keys() <= {"name"} else ()
+        return dataclasses.replace(self, **{"name": name, "notes": notes, **changes})
 
     @property
     def needs(self) -> frozenset[str]:

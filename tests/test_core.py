@@ -79,6 +79,14 @@ def test_an_unused_stream_is_ignored(draw):
     assert PPO.loss(batch.logprobs, **odd) == PPO.loss(batch.logprobs, **batch.streams)
 
 
+def test_notes_do_not_outlive_the_parts_that_they_describe():
+    grpo = polgrad.algorithm("grpo")
+    assert "eps_low" not in grpo.replace(surrogate=surrogates.CISPO(), name="mine").describe()
+    assert "beta" not in grpo.replace(kl=None).describe()
+    assert grpo.replace(kl=None, notes=("No KL.",)).describe().endswith("\n\nNo KL.")
+    assert "beta (default 0.04)" in grpo.replace(name="mine").describe()
+
+
 def test_a_readers_own_parts_work_in_every_tool():
     own = polgrad.Algorithm(
         advantage=lambda rewards, group_ids: advantages.rloo(rewards, group_ids=group_ids),

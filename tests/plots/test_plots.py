@@ -45,3 +45,16 @@ def test_a_table_has_no_negative_zero_and_escapes_bars():
         r"| \|x\| | y |",
         "| 0.0 | (1.0, −2.0) |",
     ]
+
+
+def test_no_label_becomes_a_tag():
+    word = '"><think>'
+    fig, ax = plots.figure()
+    ax.set(title=word, xlabel="--><think>")
+    sliders = {c: plots.Slider(word, 2, 1, 3)}
+    for picture in (
+        plots.show(fig, word),
+        plots.gate(c * A, r, A, sliders, alt=word, compare=(word, A), ratio_label=word),
+        plots.gates({word: (c * A, sliders)}, r, A, alt=word),
+    ):
+        assert "&lt;think&gt;" in picture.html and "<think" not in picture.html
