@@ -11,7 +11,7 @@ import functools
 import os
 import threading
 from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 _DEEPEST = 64
 _PATIENCE = 2.0  # seconds in which a loop that is not blocked will have answered
@@ -21,7 +21,8 @@ class _Loop:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         # Threads start on demand. With few, nested to_thread calls would wait for each other's.
-        self.loop.set_default_executor(ThreadPoolExecutor(4096))
+        # The class is looked up now, as TruLens replaces it, and asyncio accepts only the latest.
+        self.loop.set_default_executor(futures.ThreadPoolExecutor(4096))
         self.users: set[Waiter] = set()
         self.blockers: set[Waiter] = set()
         self.thread = threading.Thread(target=self._serve, name="polgrad-rewards", daemon=True)

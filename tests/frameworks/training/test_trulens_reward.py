@@ -1,6 +1,8 @@
 """Real TruLens metrics as rewards, and their records in its local database."""
 
 import runpy
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -77,7 +79,8 @@ def test_a_skipped_evaluation_is_unscored_and_any_other_error_names_the_row():
 
 def test_a_metric_that_is_better_when_lower_rewards_the_lower_score():
     metric = Metric(implementation=has_four, higher_is_better=False)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
         assert RewardFunction.from_metric(metric)(PROMPTS, COMPLETIONS) == [-0.5, 1]
         assert RewardFunction.from_metric(metric, lambda x: -x)(PROMPTS, COMPLETIONS) == [-0.75, 0]
     with pytest.warns(UserWarning, match="better when lower"):
@@ -145,6 +148,17 @@ def test_a_list_is_evaluated_whole_or_item_by_item_as_its_selector_says():
         assert selecting(implementation, source=CONTEXT).score("P", "cat", **row) == 0.5
     best = Metric(implementation=quotes, selectors={"source": CONTEXT}, agg=max)
     assert RewardFunction.from_metric(best).score("P", "cat", **row) == 1
+
+
+def test_async_scorers_run_when_trulens_is_imported_after_the_rewards():
+    """TruLens replaces the standard library's thread pool as it is imported."""
+    script = """
+import asyncio
+from polgrad.rewards import RewardFunction
+import trulens.core
+assert RewardFunction(lambda response: asyncio.to_thread(len, response)).score("", "abc") == 3
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
 def test_a_bare_function_is_refused():
