@@ -1,4 +1,7 @@
-"""Give verl an algorithm. Run this file to print the overrides that select it."""
+"""Give verl an algorithm. Run this file to print the overrides that select it.
+
+Every Ray worker must import it: name it in VERL_USE_EXTERNAL_MODULES, in the workers' environment.
+"""
 
 import polgrad
 from polgrad.integrations.verl import register

@@ -3,16 +3,17 @@
 import dataclasses
 from typing import Any
 
+from polgrad import _parts
 from polgrad.core import Algorithm
 
 # The trainer overrides private methods, so it stays within the range that it was tested on.
 _RELEASES = [f"1.{minor}." for minor in range(16, 21)]
 INSTALL = "pip install 'trl>=1.16,<1.21'"
 
-# What each setting of TRL's own loss is replaced by.
+# The parts of the algorithm, and the settings of TRL's own loss that they replace.
 _REPLACED = {
-    "the algorithm's surrogate and aggregation": ["loss_type"],
-    "the algorithm's surrogate": [
+    "surrogate and aggregation": ["loss_type"],
+    "surrogate": [
         "epsilon",
         "epsilon_high",
         "delta",
@@ -25,11 +26,11 @@ _REPLACED = {
         "off_policy_mask_threshold",
         "top_entropy_quantile",
     ],
-    "the algorithm's ratio": ["importance_sampling_level"],
-    "the algorithm's advantage": ["scale_rewards", "multi_objective_aggregation"],
-    "the algorithm's kl": ["beta", "use_bias_correction_kl"],
-    "the algorithm's entropy_coef": ["entropy_coef", "use_adaptive_entropy"],
-    "the algorithm's correction": [
+    "ratio": ["importance_sampling_level"],
+    "advantage": ["scale_rewards", "multi_objective_aggregation"],
+    "kl": ["beta", "use_bias_correction_kl"],
+    "entropy_coef": ["entropy_coef", "use_adaptive_entropy"],
+    "correction": [
         "vllm_importance_sampling_mode",
         "vllm_importance_sampling_clip_min",
         "vllm_importance_sampling_clip_max",
@@ -49,7 +50,7 @@ def require_honoured(args: Any, config: Any, algorithm: Algorithm) -> None:
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     agreed = {"beta": algorithm.kl.beta} if algorithm.kl else {}
     faults = [
-        f"{name} got {value!r}; leave it at {defaults[name]!r}, and set {part}"
+        f"{name} got {value!r}; leave it at {defaults[name]!r}, and set the algorithm's {part}"
         for part, names in _REPLACED.items()
         for name in names
         if (value := getattr(args, name)) not in (defaults[name], agreed.get(name, defaults[name]))
@@ -69,3 +70,15 @@ def require_honoured(args: Any, config: Any, algorithm: Algorithm) -> None:
         )
     if faults:
         raise ValueError("\n".join(faults))
+
+
+def announcement(algorithm: Algorithm, beta: float) -> str:
+    """The algorithm, and each of TRL's settings that it decides.
+
+    A setting written out at TRL's default looks like one left alone, so it cannot be refused.
+    """
+    lines = [f"AlgorithmTrainer trains with {algorithm.name}, and takes beta={beta} from it."]
+    for parts, names in _REPLACED.items():
+        taken = (f"{p}={_parts.label(getattr(algorithm, p))}" for p in parts.split(" and "))
+        lines.append(f"  {', '.join(taken)}, in place of GRPOConfig's {', '.join(names)}")
+    return "\n".join(lines)

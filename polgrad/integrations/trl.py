@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from typing import Any
 
 import torch
@@ -31,9 +32,12 @@ class AlgorithmTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """``GRPOTrainer`` with the advantages and the loss of a critic-free ``algorithm``.
 
     Every other argument is TRL's. TRL samples, scores and optimises. A setting of ``GRPOConfig``
-    that would change the loss is refused, as the algorithm decides that. Advantages are taken
-    over the whole generation batch, and denominators over the whole optimiser step, across
-    processes. Each step logs :func:`polgrad.diagnostics.diagnose` under ``diagnostics/``.
+    that would change the loss is refused, as the algorithm decides that. One at TRL's default,
+    such as ``beta=0.0``, gives way to the algorithm, so the trainer logs once what it took from it.
+
+    Advantages are taken over the whole generation batch, and denominators over the whole optimiser
+    step, across processes. Each step logs :func:`polgrad.diagnostics.diagnose` under
+    ``diagnostics/``.
 
     A rollout correction uses the sampler's log-probabilities, from vLLM or a ``rollout_func``.
     Where the trained model samples for itself there are none, and its weights are 1.
@@ -55,6 +59,8 @@ class AlgorithmTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self.algorithm = algorithm
         self._seen: dict[bool, list[dict[str, Tensor]]] = {True: [], False: []}
         super().__init__(model, reward_funcs, args, *others, **keywords)
+        if self.accelerator.is_main_process:  # no lower level is shown by default
+            logging.getLogger(__name__).warning(_trl_settings.announcement(algorithm, args.beta))
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
         each: Tensor = super()._calculate_rewards(*args, **kwargs)  # [all processes' rows, funcs]

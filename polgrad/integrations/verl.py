@@ -32,8 +32,9 @@ def register(name: str, algorithm: Algorithm) -> list[str]:
     Every process must make this call: put it in a module that ``VERL_USE_EXTERNAL_MODULES``
     names. verl applies the KL term, the entropy bonus and the rollout weights itself, outside
     the two functions that can be registered. The overrides make it apply the algorithm's, and
-    both functions refuse a configuration that differs. A term that verl cannot express is
-    refused here. verl's clip ranges and its ``gamma`` are not read.
+    switch off its rejection sampling and distillation. The two functions refuse a configuration
+    that differs in what verl shows them: its ``algorithm`` and ``actor`` sections. A term that
+    verl cannot express is refused here. verl's clip ranges and its ``gamma`` are not read.
 
     Two of verl's conventions remain: its ``k3`` is capped at 10, and a response with no live
     token counts in its ``global_batch_size``.
@@ -140,9 +141,11 @@ def _settings(algorithm: Algorithm) -> dict[str, object]:
     settings: dict[str, object] = {
         "algorithm.use_kl_in_reward": isinstance(penalty, kl.InReward),
         "algorithm.rollout_correction.rollout_is": None,
+        "algorithm.rollout_correction.rollout_rs": None,  # it would take tokens out of the mask
         "algorithm.rollout_correction.bypass_mode": False,  # it would replace the registered loss
         f"{_ACTOR}use_kl_loss": in_loss,
         f"{_ACTOR}entropy_coeff": algorithm.entropy_coef,
+        "distillation.enabled": False,  # it would add to the loss, or replace it
     }
     if penalty is not None:
         estimator = _ESTIMATORS.get(penalty.estimator)

@@ -1,6 +1,8 @@
 """AlgorithmTrainer under a real ``train()``. This file is also the script of its two processes."""
 
 import datetime
+import gc
+import logging
 import math
 import os
 import runpy
@@ -288,6 +290,7 @@ SHARED = ["dapo", "reinforce_pp", "quatro", "a reader's own"]
 
 
 def work(rank, model, folder):
+    gc.freeze()  # as conftest.py does
     store, patience = dist.FileStore(f"{folder}/store", 2), datetime.timedelta(minutes=10)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
     moved = {name: by_trainer(model, CRITIC_FREE[name], rows=2) for name in SHARED}
@@ -407,6 +410,17 @@ def test_a_setting_that_it_cannot_honour_is_refused_by_name(model, settings):
     name, value = next(iter(settings.items()))
     with pytest.raises(ValueError, match=f"{name} got {value!r}"):
         build(model, polgrad.algorithm("grpo"), **settings)
+
+
+@pytest.mark.parametrize(("name", "beta"), [("grpo", 0.04), ("dapo", 0.0)])
+def test_it_says_once_what_it_takes_from_the_algorithm(model, caplog, name, beta):
+    algorithm = polgrad.algorithm(name, eps_low=0.15)
+    trainer = build(model, algorithm, beta=0.0, max_steps=2)
+    trainer.train()
+    (record,) = (r for r in caplog.records if r.name.startswith("polgrad"))
+    assert record.levelno >= logging.lastResort.level and trainer.beta == beta
+    assert f"trains with {name}, and takes beta={beta} from it" in record.message
+    assert f"surrogate={algorithm.surrogate}, in place of GRPOConfig's epsilon," in record.message
 
 
 def test_a_critic_or_a_bare_name_is_refused(model):

@@ -11,6 +11,7 @@ import torch
 import verl
 from omegaconf import OmegaConf
 from tensordict import TensorDict
+from verl.trainer.distillation import is_distillation_enabled
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.ray_trainer import apply_kl_penalty, compute_advantage
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
@@ -174,6 +175,26 @@ def test_a_configuration_that_changes_the_algorithm_is_refused_by_name(name, ove
         verl_gradients(config)
 
 
+@pytest.mark.parametrize("name", ["dapo", "grpo_tis"])
+def test_rejection_sampling_is_switched_off_and_refused(name):
+    algo, key = polgrad.algorithm(name), "algorithm.rollout_correction.rollout_rs"
+    ours, rejecting = register("mine", algo), [f"{key}=token_k1", f"{key}_threshold=0.8_1.25"]
+    torch.testing.assert_close(verl_gradients(configured(rejecting + ours)), our_gradients(algo))
+    with pytest.raises(ValueError, match=f"{key} got 'token_k1'; {name} needs {key}=null"):
+        verl_gradients(configured(ours + rejecting))
+
+
+def test_distillation_is_switched_off():
+    config = configured(["distillation.enabled=True", *register("mine", GRPO)])
+    assert not is_distillation_enabled(config.distillation)
+
+
+def test_a_masked_score_that_cancels_the_live_rewards_still_counts():
+    register("mine", polgrad.algorithm("reinforce"))
+    rewards, mask = torch.tensor([[1.0, -1.0], [0.0, 2.0]]), torch.tensor([[1, 0], [1, 0]])
+    assert core_algos.get_adv_estimator_fn("mine")(rewards, mask)[0].tolist() == [[0, 0], [2, 0]]
+
+
 def test_missing_rollout_weights_are_refused():
     register("mine", polgrad.algorithm("grpo_tis", beta=0))
     with pytest.raises(ValueError, match="rollout_is_weights are missing"):
@@ -207,7 +228,8 @@ def test_our_names_may_be_registered_again_but_not_verls():
 
 def test_the_books_plugin_prints_its_overrides_and_loads_with_verl():
     def run(*arguments, **env):
-        env = {**os.environ, "PYTHONPATH": str(EXAMPLES), **env}
+        folders = EXAMPLES, Path(polgrad.__file__).parents[1]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **env}
         done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
