@@ -99,6 +99,7 @@ def received(parameters, **row):
         ("prompt, response, answer", COMMON, "P|C|A"),
         ("prompt, text", COMMON, "P|P\nC"),
         ("question, output", COMMON, "P|C"),
+        ("_, output", COMMON, "P|C"),
         ("text1, text2", COMMON, "P|C"),
         ("prompt, input, completion, output, response", COMMON, "P|I|C|O|R"),
         ("response, output", {"output": "O"}, "C|O"),
@@ -353,7 +354,30 @@ def test_a_scorer_may_call_a_reward_function_by_any_route():
     assert done.returncode == 0, done.stderr
 
 
-def test_endless_nesting_is_refused():
+def test_blocking_the_loop_under_a_call_that_has_started_is_refused(monkeypatch):
+    started, never = asyncio.Event(), asyncio.Event()
+
+    async def inner(response):
+        monkeypatch.setattr(_loops, "_DEADLOCK", 0.05)
+        started.set()
+        await never.wait()
+
+    async def outer(response):
+        with ThreadPoolExecutor(1) as pool:
+            pending = pool.submit(RewardFunction(inner).score, "", "")
+            await started.wait()
+            try:
+                return pending.result(30)
+            finally:
+                never.set()  # so that the pool can close, whatever happened
+                await asyncio.wait([asyncio.wrap_future(pending)])
+
+    error = unless_it_hangs(lambda: RewardFunction(outer).score("", ""))
+    assert isinstance(error, RuntimeError) and "await asyncio.to_thread" in str(error)
+
+
+def test_endless_nesting_is_refused(monkeypatch):
+    monkeypatch.setattr(_loops, "_DEEPEST", 4)
     error = unless_it_hangs(lambda: countdown(directly, 1, 1).score("", "-1"))
     assert isinstance(error, RuntimeError) and "await the scorers directly" in str(error)
 

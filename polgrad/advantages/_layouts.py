@@ -10,7 +10,7 @@ def refuse_lost_rewards(rewards: Tensor, live: Tensor, totals: Tensor) -> None:
     """Refuse a row of ``[B, T]`` rewards that is paid only where it is masked."""
     if not seen(totals == 0):  # a row with no live token has a total of NaN
         return
-    rows = (totals == 0).nonzero()[:, 0]
+    rows = ((totals == 0) & (rewards.amax(-1).bool() | rewards.amin(-1).bool())).nonzero()[:, 0]
     rewards, live = rewards[rows], live[rows]
     paid = rewards.nan_to_num(0, 0, 0).bool()
     lost = paid.any(-1) & ~(paid & live).any(-1)

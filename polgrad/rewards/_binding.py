@@ -180,7 +180,8 @@ class Binding:
     ) -> None:
         """Refuse a name of both a role and a column, unless only one reading makes sense."""
         # These could be the parameter that was meant for the completion.
-        rivals = [name for name in placed if not _says(name, _ASKING)] + found.readers()
+        rivals = [name for name in placed if words(name) and not _says(name, _ASKING)]
+        rivals += found.readers()
         rivals += [n for n, p in self._named.items() if n not in found and _equal(p.default, "")]
         spare = [c for c in columns if c not in found.columns.values()]
         for name, role in found.roles.items():

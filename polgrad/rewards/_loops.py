@@ -15,6 +15,7 @@ from concurrent import futures
 
 _DEEPEST = 64
 _PATIENCE = 2.0  # seconds in which a loop that is not blocked will have answered
+_DEADLOCK = 60.0  # and in which one that is only busy will have
 
 
 class _Loop:
@@ -33,13 +34,14 @@ class _Loop:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # they reach the caller too
                 self.loop.run_forever()
 
-    def is_free(self) -> bool:
-        if self.blockers:
-            return False
-        # A scorer may also be blocking it unannounced, by waiting for this thread.
+    def answers(self, seconds: float) -> bool:
         answered = threading.Event()
         self.loop.call_soon_threadsafe(answered.set)
-        return not self.users or answered.wait(_PATIENCE)
+        return answered.wait(seconds)
+
+    def is_free(self) -> bool:
+        """A scorer may also block a loop unannounced, by waiting for the thread that asks."""
+        return not self.blockers and (not self.users or self.answers(_PATIENCE))
 
 
 @functools.cache
@@ -56,6 +58,7 @@ class Waiter:
     def __init__(self) -> None:
         self._choosing = threading.Lock()
         self._chosen: _Loop | None = None
+        self._is_guest = False  # whether another call, which may come to wait for us, was there
         with _starting:
             self._loops = _loops(os.getpid())
 
@@ -75,14 +78,22 @@ class Waiter:
             return await pending
 
         with self._choosing:
-            self._chosen = self._chosen or self._choose(pending)
-        return asyncio.run_coroutine_threadsafe(wait(), self._chosen.loop).result()
+            loop = self._chosen = self._chosen or self._choose(pending)
+        future = asyncio.run_coroutine_threadsafe(wait(), loop.loop)
+        while self._is_guest and not futures.wait([future], _PATIENCE).done:
+            if not loop.answers(_DEADLOCK) and not loop.blockers and future.cancel():
+                raise TimeoutError(
+                    f"an async scorer has blocked the event loop for {_DEADLOCK:g} seconds, "
+                    "perhaps waiting for this call; have it await asyncio.to_thread(...) instead"
+                )
+        return future.result()
 
     def _choose(self, pending: Awaitable[object]) -> _Loop:
         for depth in range(_DEEPEST):
             with _starting:
                 loop = self._loops[depth] = self._loops.get(depth) or _Loop()
             if loop.is_free():
+                self._is_guest = bool(loop.users)
                 loop.users.add(self)
                 return loop
         if asyncio.iscoroutine(pending):
