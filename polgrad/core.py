@@ -11,7 +11,15 @@ from torch import Tensor
 from polgrad import _checks, _parts, _streams, ratios
 from polgrad._parts import Part
 from polgrad._streams import weighted_sum
-from polgrad._tensors import live_tokens, masked, mute, row_sum, times, working_dtype
+from polgrad._tensors import (
+    live_tokens,
+    masked,
+    mute,
+    row_sum,
+    times,
+    with_gradients,
+    working_dtype,
+)
 from polgrad.advantages._groups import Labels, group_index
 from polgrad.advantages._rewards import read_rewards, to_last_token
 from polgrad.aggregation import Totals, _denominators, sequence_mean, token_mean
@@ -190,6 +198,7 @@ class Algorithm:
             loss = loss + weighted_sum(weights, self._penalty(self.kl, s), s["mask"])
         return loss * totals.processes + 0.0  # DDP will divide by that; adding 0 removes -0.0
 
+    @with_gradients
     def weights(self, logprobs: Tensor, **streams: Any) -> Tensor:
         r"""The weight on each token's score, :math:`w = -\partial\,\text{loss}/\partial\ell`.
 

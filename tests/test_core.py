@@ -178,3 +178,12 @@ def test_check_batch_names_the_first_bad_value(draw, name, value):
     given[name][0, 6] = value
     with pytest.raises(ValueError, match=rf"{name}\[0, 6\] is {value}"):
         polgrad.check_batch(**given)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_weights_are_the_same_whatever_the_callers_gradient_mode(preset, draw, run, mode):
+    with mode():
+        batch = draw()
+        weights = preset.weights(batch.logprobs, **batch.streams)
+    batch = draw()
+    torch.testing.assert_close(weights, -run(preset, batch.logprobs, **batch.streams)[1])

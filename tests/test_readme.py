@@ -13,5 +13,5 @@ def test_the_example_pushes_the_rewarded_responses_up(capsys):
 
 
 def test_the_links_lead_to_files():
-    links = re.findall(r"\]\(([^)]+)\)", README)
+    links = re.findall(r"\]\(([^)#]+)", README)
     assert links and [link for link in links if not (ROOT / link).exists()] == []

@@ -39,10 +39,15 @@ jobs:
       - run: make .venv-frameworks/ready
       - id: upgrade
         run: $PYTHON_LIVE -m pip install --upgrade ${{ matrix.install }}
+      - name: Let the trainer try a release that it would refuse
+        if: matrix.framework == 'trl'
+        run: |
+          version=$($PYTHON_LIVE -c 'import trl; print(trl.__version__)')
+          echo "_RELEASES.append('$version')" >> polgrad/integrations/_trl_settings.py
       - name: Report changes in defaults, results and deviations
         run: $PYTHON_LIVE tests/frameworks/record.py --check "$GITHUB_STEP_SUMMARY" ${{ matrix.framework }}
       - name: Run the live suite
         if: ${{ !cancelled() && steps.upgrade.outcome == 'success' }}
         run: >-
-          $PYTHON_LIVE -m pytest tests/frameworks -k ${{ matrix.framework }}
+          $PYTHON_LIVE -m pytest tests/frameworks -k "${{ matrix.framework }} and not untested_release"
           --override-ini addopts=--import-mode=importlib

@@ -1,6 +1,6 @@
 """A task: a tree of choices, with one row of logits for each state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -68,6 +68,7 @@ class Task:
     """Each prompt's first state."""
     action_names: tuple[str, ...] = ()
     """How :meth:`texts` spells the actions; their numbers by default."""
+    _moves: list[list[int]] = field(init=False)
 
     def __post_init__(self) -> None:
         moves = _checks.ranked("next_states", self.next_states, "[S, K]")
@@ -85,6 +86,7 @@ class Task:
         if len(self.action_names) not in (0, moves.shape[1]):
             raise ValueError(f"action_names got {self.action_names}; pass one for each action")
         object.__setattr__(self, "rewards", rewards)
+        object.__setattr__(self, "_moves", moves.tolist())  # torch.func may forbid this later
 
     def __repr__(self) -> str:
         return f"Task(logits={list(self.shape)}, prompts={len(self.starts)})"
@@ -102,7 +104,7 @@ class Task:
     @with_gradients  # later gradients index with these tensors
     def responses(self) -> Responses:
         """Every response to every prompt, once."""
-        moves = self.next_states.tolist()
+        moves = self._moves
         reach = [0] * len(moves)
         for state in reversed(range(len(moves))):
             reach[state] = sum(1 if to == END else reach[to] for to in moves[state])
@@ -143,6 +145,7 @@ class Task:
         """The objective :math:`J`: the mean total reward."""
         return self.expectation(logits, self.responses.rewards)
 
+    @with_gradients
     def gradient(self, logits: Tensor) -> Tensor:
         r""":math:`\nabla J` in the logits, ``[S, K]``."""
         gradient: Tensor = torch.func.grad(self.expected_return)(self._policy("logits", logits))
@@ -178,7 +181,10 @@ class Task:
         state = torch.tensor(self.starts)[prompts]
         states, actions = [], []
         while (state != END).any():
-            action = torch.multinomial(policy[state], 1, generator=generator)[:, 0]
+            # The first of some exponential clocks to ring. torch.multinomial runs the same race,
+            # but what it draws from a seed depends on how torch was built.
+            uniform = torch.rand(policy[state].shape, generator=generator, dtype=torch.float64)
+            action = (policy[state] / -(-uniform).log1p()).nan_to_num(0).argmax(-1)
             states.append(state)
             actions.append(action)
             state = torch.where(state == END, END, self.next_states[state, action])
@@ -187,7 +193,7 @@ class Task:
     @cached_property
     def _horizon(self) -> int:
         steps = [0] * (len(self.next_states) + 1)  # the extra entry is what index END reads
-        for state, moves in reversed(list(enumerate(self.next_states.tolist()))):
+        for state, moves in reversed(list(enumerate(self._moves))):
             steps[state] = 1 + max(steps[to] for to in moves)
         return max(steps)
 

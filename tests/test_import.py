@@ -1,0 +1,24 @@
+import importlib
+import pkgutil
+import subprocess
+import sys
+
+import polgrad
+
+
+def test_each_public_module_has_the_names_that_it_lists():
+    found = [m.name for m in pkgutil.walk_packages(polgrad.__path__, "polgrad.")]
+    for name in ["polgrad", *found]:
+        if "._" not in name and name != "polgrad.integrations.trl":  # which needs TRL
+            module = importlib.import_module(name)
+            assert [key for key in module.__all__ if not hasattr(module, key)] == []
+
+
+def test_importing_the_package_loads_nothing_beyond_torch():
+    code = (
+        "import sys, torch; before = set(sys.modules); import polgrad;"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before}"
+        " - sys.stdlib_module_names)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["polgrad"]
