@@ -11,6 +11,7 @@ from torch import Tensor
 from polgrad import _checks, categorical
 from polgrad._tensors import with_gradients
 from polgrad.core import Algorithm, require_algorithm
+from polgrad.toys._randomness import refusal, refusing_draws
 from polgrad.toys._task import Task, fixed_policy
 
 _NUMBERS_PER_CHUNK = 500_000
@@ -58,6 +59,7 @@ def expected_update(
 
     Reorderings of a group are summed as one batch, unless a trial shows that the order matters
     to ``algo``. More than ``max_batches`` batches is a ``ValueError``, raised before the sum.
+    So is a part that draws random numbers, whose noise no sum over batches covers.
     """
     require_algorithm(algo)
     _checks.count("group_size", group_size)
@@ -80,18 +82,21 @@ def expected_update(
     ]
     _refuse_if_large(possible, group_size, False, max_batches)
     updates = _updates(algo, task, group_size, logits, old, ref, rollout, values)
-    ordered = _order_matters(updates, possible, group_size)
+    with refusing_draws(algo):
+        ordered = _order_matters(updates, possible, group_size)
     _refuse_if_large(possible, group_size, ordered, max_batches)
 
     numbers = len(possible) * group_size * task.responses.mask.shape[1] + logits.numel()
     total, mean, squares = 0.0, torch.zeros_like(logits), torch.zeros_like(logits)
-    for rows, chance in _batches(possible, p, group_size, ordered, _NUMBERS_PER_CHUNK // numbers):
-        if chance.sum() > 0:  # a running weighted mean and variance, a chunk at a time
-            update, chance = updates(rows), chance[:, None, None]
-            total += float(chance.sum())
-            step = update - mean
-            mean = mean + (chance * step).sum(0) / total
-            squares = squares + (chance * step * (update - mean)).sum(0)
+    chunks = _batches(possible, p, group_size, ordered, _NUMBERS_PER_CHUNK // numbers)
+    with refusing_draws(algo):  # a part may draw only on batches that the trial did not hold
+        for rows, chance in chunks:
+            if chance.sum() > 0:  # a running weighted mean and variance, a chunk at a time
+                update, chance = updates(rows), chance[:, None, None]
+                total += float(chance.sum())
+                step = update - mean
+                mean = mean + (chance * step).sum(0) / total
+                squares = squares + (chance * step * (update - mean)).sum(0)
     return Update(mean, (squares / total).clamp(min=0), task.gradient(logits))
 
 
@@ -130,7 +135,10 @@ def _updates(
         copies = logits.repeat(len(rows), 1, 1).requires_grad_()  # one policy for each batch
         try:
             losses = torch.vmap(loss)(copies, rows)
-        except RuntimeError:  # a part that reads its inputs' values has to see one batch at a time
+        except RuntimeError as error:
+            if "vmap" in str(error) and "random" in str(error):
+                raise refusal("it calls one of torch's random functions") from None
+            # A part that reads its inputs' values has to see one batch at a time.
             losses = torch.stack([loss(*pair) for pair in zip(copies.unbind(), rows)])
         return -torch.autograd.grad(losses.sum(), copies)[0]
 
@@ -142,7 +150,10 @@ def _order_matters(updates: Callable[[Tensor], Tensor], possible: list[Tensor], 
     groups = [r[torch.randint(len(r), (32, size), generator=generator)] for r in possible]
     drawn = torch.cat(groups, 1)
     in_order = torch.cat([group.sort().values for group in groups], 1)
-    a, b = updates(torch.cat([drawn, in_order])).chunk(2)
+    first, again = (updates(torch.cat([drawn, in_order])) for _ in range(2))
+    if not torch.allclose(first, again, rtol=1e-12, atol=0, equal_nan=True):
+        raise refusal("its update on one batch changes from call to call")
+    a, b = first.chunk(2)
     return not torch.allclose(a, b, rtol=1e-7, atol=1e-10, equal_nan=True)
 
 

@@ -1,11 +1,13 @@
 import itertools
 import math
+import random
 
+import numpy as np
 import pytest
 import torch
 
 import polgrad
-from polgrad import advantages, toys
+from polgrad import advantages, kl, toys
 from polgrad.verify import assert_close
 
 GRPO = polgrad.algorithm("grpo", beta=0).replace(advantage=advantages.GRPO(eps=0))
@@ -79,6 +81,64 @@ def test_several_prompts_match_a_plain_sum():
 )
 def test_awkward_parts_match_a_plain_sum(advantage):
     check(GRPO.replace(advantage=advantage), toys.chain(), 2)
+
+
+OWN = torch.Generator(), random.Random(), np.random.default_rng(), np.random.RandomState()
+SOURCES = {
+    "torch": lambda: torch.rand(()),
+    "torch, own": lambda: torch.rand((), generator=OWN[0]),
+    "Python": lambda: random.random(),
+    "Python, own": lambda: OWN[1].random(),
+    "NumPy": lambda: np.random.rand(),
+    "NumPy, own": lambda: OWN[2].random(),
+    "NumPy, own state": lambda: OWN[3].rand(),
+}
+PLACES = {
+    "surrogate": lambda f: {"surrogate": lambda logprobs, advantages: logprobs * advantages * f()},
+    "advantage": lambda f: {"advantage": lambda rewards: rewards * f()},
+    "reads values": lambda f: {"advantage": lambda rewards: rewards.max().item() * rewards * f()},
+    "ratio": lambda f: {"ratio": lambda log_ratio: log_ratio * f()},
+    "aggregation": lambda f: {"aggregation": lambda mask: mask * f()},
+    "correction": lambda f: {"correction": lambda mask: mask * f()},
+    "kl": lambda f: {"kl": kl.InLoss(0.1, lambda x: x * f())},
+}
+
+
+def global_states():
+    return torch.get_rng_state().tolist(), random.getstate(), str(np.random.get_state())
+
+
+@pytest.mark.parametrize(
+    ("source", "place"), list(zip(SOURCES, PLACES)) + list(zip(SOURCES, ["reads values"] * 2))
+)
+def test_a_random_part_is_refused_however_seldom_it_acts(source, place):
+    algo = GRPO.replace(**PLACES[place](lambda: 1.0 * (SOURCES[source]() > 1e-12)))
+    before = global_states()
+    with pytest.raises(ValueError, match="algo has a random part.*toys.train"):
+        factor(algo, 2, 0.5)
+    assert global_states() == before
+
+
+def test_noise_from_a_generator_made_on_the_spot_is_refused():
+    with pytest.raises(ValueError, match="changes from call to call"):
+        factor(
+            GRPO.replace(**PLACES["advantage"](lambda: np.random.default_rng().random())), 2, 0.5
+        )
+
+
+def test_a_part_that_draws_only_on_a_rare_batch_is_refused():
+    def rare(rewards):
+        return rewards * (random.random() if rewards.sum().item() == 20 else 1)
+
+    with pytest.raises(ValueError, match="Python's global generator"):
+        factor(GRPO.replace(advantage=rare), 20, 0.5)
+
+
+def test_noise_that_is_switched_off_is_accepted():
+    dropout = torch.nn.Dropout().eval()
+    dropout.generator = torch.Generator()
+    algo = GRPO.replace(ratio=lambda log_ratio: dropout(log_ratio))
+    assert_close(factor(algo, 2, 0.5), factor(GRPO, 2, 0.5))
 
 
 def test_a_sum_too_large_is_refused_with_its_size():
