@@ -222,7 +222,7 @@ ENTRIES = (OPENRLHF,)
 
 _GROUPS = {"advantage.estimator": "group_norm"}
 _NO_KL = {"init_coef": 0}
-_UNCLIPPED = {"clip_range": (-1000, 1000)}
+_UNCLIPPED = {"clip_range": (-(10**9), 10**9)}
 _MEAN = {"loss_agg_mode": "seq-mean-token-mean"}
 _GRPO = {**_GROUPS, **_MEAN, "use_loss": True, "kl.estimator": "k3", "init_coef": 0.04}
 _GSPO = {**_GROUPS, **_NO_KL, "policy_loss_type": "gspo", "eps_clip_low_high": (3e-4, 4e-4)}
