@@ -18,6 +18,7 @@ from polgrad.conformance._shrinking import listing, shrink
 from polgrad.core import Algorithm, require_algorithm
 
 _OFFERED = ("group_size", "group_ids", "response_mask", "values", "old_logprobs", "ref_logprobs")
+_SMALL = {"rewards of 0 and 0.05": 0.05, "rewards of 0 and 0.005": 0.005}
 _WRAP = """Wrap it so that it is called as Algorithm.advantages is, and returns advantages alone:
 
     def wrapped(rewards, *, group_size, response_mask):
@@ -37,25 +38,29 @@ def assert_advantages_conform(
     ``[B, T]``: in each way that it takes. It may return ``[B]``, ``[B, 1]`` or ``[B, T]``.
     ``holes=False`` keeps to right-padded masks.
 
-    Rewards lie well apart or tie exactly, so an epsilon up to 1e-4 in a denominator passes. Near
+    Batches have up to 4,096 rows, groups of 2 to 1,024 and rewards from 0.005 to a million. An
+    epsilon up to 1e-4 in a denominator passes, so small rewards are compared less closely. Near
     ties, a group of one, NaN rewards and junk in the padding are in the result's ``robustness``.
     """
     __tracebackhide__ = True
     require_algorithm(algo)
-    forms = _forms(fn)
-    passed = []
-    for batch, form in itertools.product(_batches(holes), forms):
-        if form.accepts(batch) and (found := form.mismatch(algo, batch)):
-            raise _error(form, algo, batch, found)
-        passed += [batch.name] * form.accepts(batch)
+    forms, passed, notes = _forms(fn), [], []
+    for batch in _batches(holes):
+        able = [form for form in forms if form.accepts(batch)]
+        expected = _expected(algo, batch)
+        for form in able:
+            if found := form.mismatch(expected, batch):
+                raise _error(form, algo, batch, found)
+        if able:
+            passed.append(batch.name)
+        else:
+            notes.append(f"Not compared: {batch.name}.")
     edges = {}
     for batch in _edge_cases():
         form = replace(forms[0], dtype=torch.float32) if "float32" in batch.name else forms[0]
-        found = form.mismatch(algo, batch, rtol=1e-2)
+        found = form.mismatch(_expected(algo, batch), batch, rtol=1e-2)
         edges[batch.name] = found.text if found else None
-    unused = [batch.name for batch in _batches(holes) if batch.name not in passed]
-    notes = tuple(f"Not compared: {name}." for name in unused)
-    return Report(algo.name, tuple(dict.fromkeys(passed)), notes, Robustness(edges))
+    return Report(algo.name, tuple(passed), (*notes, *forms[0].unfilled), Robustness(edges))
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class _Form:
     bool_mask: bool
     groups: str
     token_rewards: bool
+    unfilled: tuple[str, ...]
 
     def accepts(self, batch: Batch) -> bool:
         grouped = self.groups == "group_ids" or _group_size(batch) is not None
@@ -89,9 +95,8 @@ class _Form:
             raise Unusable(f"returns shape {list(result.shape)} for a batch of {list(mask.shape)}")
         return _at_tokens(result, mask)
 
-    def mismatch(self, algo: Algorithm, batch: Batch, rtol: float = 2e-3) -> Mismatch | None:
-        s: dict[str, Any] = batch.tensors
-        expected = _at_tokens(algo.advantages(**s), s["response_mask"])
+    def mismatch(self, expected: Tensor, batch: Batch, rtol: float = 0.0) -> Mismatch | None:
+        rtol = rtol or max(2e-3, 5e-4 / _SMALL.get(batch.name, 1))  # room for an epsilon
         try:
             got = self(batch)
         except Exception as error:
@@ -105,6 +110,11 @@ class _Form:
         return Mismatch("value" if got.isfinite().all() else "not finite", text)
 
 
+def _expected(algo: Algorithm, batch: Batch) -> Tensor:
+    s: dict[str, Any] = batch.tensors
+    return _at_tokens(algo.advantages(**s), s["response_mask"])
+
+
 def _at_tokens(advantages: Tensor, mask: Tensor) -> Tensor:
     return advantages.detach().double().cpu().reshape(len(mask), -1).where(mask, 0.0)
 
@@ -112,14 +122,13 @@ def _at_tokens(advantages: Tensor, mask: Tensor) -> Tensor:
 def _group_size(batch: Batch) -> int | None:
     ids = batch.tensors["group_ids"]
     size = int((ids == ids[0]).sum())
-    blocks = torch.split(ids, size)
-    regular = all(len(b) == size == int((ids == b[0]).sum()) and (b == b[0]).all() for b in blocks)
-    return size if regular else None
+    runs = ids.unique_consecutive(return_counts=True)[1]
+    return size if (runs == size).all() and len(runs) == len(ids.unique()) else None
 
 
 def _forms(fn: Any) -> list[_Form]:
     """For each way of giving groups and rewards, the first dtype and mask on which ``fn`` runs."""
-    call, takes = by_name(
+    call, takes, unfilled = by_name(
         fn.advantages if isinstance(fn, Algorithm) else fn, "rewards", _OFFERED, _WRAP
     )
     groupings = [name for name in _OFFERED[:2] if name in takes] or ["group_size"]
@@ -129,7 +138,7 @@ def _forms(fn: Any) -> list[_Form]:
         if token_rewards and forms and "response_mask" not in takes:
             break
         for dtype, bool_mask in itertools.product((torch.float64, torch.float32), (False, True)):
-            form = _Form(call, takes, dtype, bool_mask, groups, token_rewards)
+            form = _Form(call, takes, dtype, bool_mask, groups, token_rewards, unfilled)
             try:
                 form(trial)
             except Exception as error:
@@ -139,7 +148,7 @@ def _forms(fn: Any) -> list[_Form]:
                 break
     if not forms:
         telling = next((error for error in errors if isinstance(error, Unusable)), errors[0])
-        raise Unusable(f"fn {failure(telling)}. {_WRAP}") from telling
+        raise Unusable(" ".join([f"fn {failure(telling)}.", *unfilled, _WRAP])) from telling
     # A function of [B] rewards may run on [B, T] ones by accident of broadcasting.
     usual = forms[0](trial)
     alike = [f for f in forms if torch.allclose(f(trial), usual, 1e-3, 1e-4, equal_nan=True)]
@@ -149,13 +158,12 @@ def _forms(fn: Any) -> list[_Form]:
 def _error(form: _Form, algo: Algorithm, batch: Batch, fault: Mismatch) -> ConformanceError:
     def check(trial: Batch) -> Mismatch | None:  # a group of one is another matter
         sizes = torch.unique(trial.tensors["group_ids"], return_counts=True)[1]
-        return form.mismatch(algo, trial) if sizes.min() > 1 else None
+        return form.mismatch(_expected(algo, trial), trial) if sizes.min() > 1 else None
 
     small, fault = shrink(batch, fault, check, rows_together=_group_size(batch) or 1)
-    s: dict[str, Any] = small.tensors
-    lines = [f"The function does not give the advantages of {algo.name}."]
+    lines = [f"The function does not give the advantages of {algo.name}.", *form.unfilled]
     if fault.kind == "value":
-        lines += _cause(form(small), _at_tokens(algo.advantages(**s), s["response_mask"]), small)
+        lines += _cause(form(small), _expected(algo, small), small)
     lines += [
         f"Smallest batch found, cut from {batch.name!r}:",
         listing(small, {"rewards", "response_mask", "group_ids", *algo.needs}),
@@ -192,6 +200,11 @@ def _batch(name: str, rewards: Any, groups: Any, mask: Tensor | None = None) -> 
     return Batch(name, tensors)
 
 
+def _on_reference(batch: Batch) -> Batch:
+    """With no KL penalty, whose own spread would drown that of the rewards."""
+    return batch.replace(ref_logprobs=batch.tensors["old_logprobs"])
+
+
 def _batches(holes: bool) -> Iterator[Batch]:
     noise = torch.randn(48, 5, generator=torch.Generator().manual_seed(1))
     graded = noise[:, 0] / 8 + torch.arange(48) * 3 % 5
@@ -208,6 +221,26 @@ def _batches(holes: bool) -> Iterator[Batch]:
         yield _batch(
             "holes and left padding", graded[:8], 4, (noise[:8] > 0) | (torch.arange(5) == 3)
         )
+    for name, unit in _SMALL.items():
+        yield _on_reference(_batch(name, unit * torch.tensor([1, 0, 0, 0, 1, 1, 0, 1]), 4))
+    yield _batch("rewards up to a million", 2.5e5 * graded[:10], 5)
+    yield _batch("only negative rewards", -1 - graded[:14], 7)
+    yield _batch("rewards far from 0", 1000 + torch.arange(8) * 3 % 5, 4)
+    yield _batch("one outlier in 64", torch.cat([graded, graded[:15], torch.tensor([-1e4])]), 64)
+    for name, reward in (("every answer wrong", 0.0), ("every answer right", 1.0)):
+        yield _on_reference(_batch(name, torch.full([16], reward), 8))
+    yield _batch("one wrong answer in 32", 1 - 2.0 * (torch.arange(64) == 5), 32)
+    yield _batch("one token a row", graded[:32], 16, ragged([1] * 32, 1))
+    yield _batch("no padding", graded[:12], 6, ragged([12] * 12, 12))
+    first = _batch("certain tokens and an untrained critic", graded[:8], 4)
+    yield first.replace(
+        **{k: first.tensors[k].where(noise[:8] > 0, 0.0) for k in _OFFERED[4:]},
+        values=torch.zeros(8, 5).double(),
+    )
+    yield _batch("interleaved groups with large ids", graded[:12], [10**6 + 1, 0, 10**6] * 4)
+    many = torch.randint(9, [4096], generator=torch.Generator().manual_seed(2)) / 8
+    yield _batch("a group of 1024", many[:1024], 1024)
+    yield _batch("4096 rows", many, 8)
     yield _batch("rows of 8192 tokens", graded[:2], 2, ragged([8192, 5000], 8192))
 
 

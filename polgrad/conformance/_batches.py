@@ -1,5 +1,6 @@
 """The batches on which two losses are compared."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,7 @@ def build(
         "response_mask": mask.bool(),
         "old_logprobs": logprobs - d,
         "ref_logprobs": logprobs - x,
-        "rollout_logprobs": logprobs - d - y,
+        "rollout_logprobs": logprobs - (d + y),
         "entropies": 1.5 - p,
     }
     return Batch(name, tensors)
@@ -83,18 +84,33 @@ def loss_batches(
 ) -> tuple[Batch, ...]:
     """The batches of :func:`assert_conforms`, simplest first.
 
-    Every row has a live token, and the padding holds ordinary numbers. Values are float64, and
-    exact in float32. To compare a loss that clamps on purpose, stay short of its clamp:
+    They run from one token to 4,096 rows and to rows of 32,768 tokens, with log-probabilities
+    from 0 to -60 and entropies from 0 to 12. Every row has a live token, and the padding holds
+    ordinary numbers. Values are float64, and exact in float32.
+
+    To compare a loss that clamps on purpose, stay short of its clamp:
     ``max_log_ratio`` bounds the gaps between the current, old and rollout log-probabilities, and
     ``max_ref_gap`` the gap to the reference. Each bounds single tokens and whole responses.
     """
     _checks.number("max_log_ratio", max_log_ratio, above=0, at_most=REACH)
     _checks.number("max_ref_gap", max_ref_gap, above=0, at_most=REACH)
     _checks.count("seed", seed, at_least=0)
+    kept = _drawn(max_log_ratio, max_ref_gap, seed)
+    return tuple(Batch(b.name, {k: x.clone() for k, x in b.tensors.items()}) for b in kept)
+
+
+@functools.lru_cache(maxsize=3)
+def _drawn(max_log_ratio: float, max_ref_gap: float, seed: int) -> tuple[Batch, ...]:
     generator = torch.Generator().manual_seed(seed)
 
     def noise(like: Tensor, scale: float = 1.0) -> Tensor:
         return scale * torch.randn(like.shape, generator=generator, dtype=torch.float64)
+
+    def among(like: Tensor, *sizes: float) -> Tensor:
+        """Draws that are each one of ``sizes``, half of them shrunk by up to ten times."""
+        which = torch.randint(len(sizes), like.shape, generator=generator)
+        shrunk = 0.1 ** (2 * torch.special.ndtr(noise(like)) - 1).clamp(min=0)
+        return torch.tensor(sizes, dtype=torch.float64)[which] * shrunk
 
     def rows(count: int, width: int, shortest: int = 1) -> Tensor:
         return ragged(shortest + torch.arange(count) * 5 % (width - shortest), width)
@@ -103,11 +119,12 @@ def loss_batches(
         if advantages is None:
             advantages = (0.3 + noise(mask[:, 0]).abs()) * (-1) ** torch.arange(len(mask))
         gaps.setdefault("p", noise(mask, 1.5).sigmoid())
+        entropies = {"entropies": gaps.pop("h") + 0 * mask.double()} if "h" in gaps else {}
         for gap, limit in (("d", max_log_ratio), ("x", max_ref_gap), ("y", max_log_ratio)):
             z = (mask.double() * gaps.get(gap, 0.0)).clamp(-limit, limit)
             z = z / (z.sum(-1, keepdim=True).abs() / limit).clamp(min=1)
-            gaps[gap] = torch.where(mask, z, noise(mask, 0.3))
-        batch = build(name, mask, advantages, **gaps)
+            gaps[gap] = torch.where(mask, z, noise(mask, 0.3) * z.any())
+        batch = build(name, mask, advantages, **gaps).replace(**entropies)
         floats = {k: v.float().double() for k, v in batch.tensors.items() if k != "response_mask"}
         return batch.replace(**floats)
 
@@ -117,6 +134,21 @@ def loss_batches(
 
     def mixed(name: str, mask: Tensor, advantages: Tensor | None = None, **gaps: Any) -> Batch:
         return draw(name, mask, advantages, **{g: noise(mask, 0.3) for g in "dxy"} | gaps)
+
+    def varied(name: str, mask: Tensor, per_token: bool = False) -> Batch:
+        """Every quantity at every scale, each drawn apart, so that rare values meet."""
+        like = mask if per_token else mask[:, 0]
+        advantages = among(like, 0, 1e-8, 1e-6, 1e-4, 0.01, 0.1, 1, 1, 3, 30, 1e3)
+        scales = (0, 1e-6, 1e-3, 1e-3, 0.1, 0.3, 1, 1, 2)
+        gaps = {g: noise(mask) * among(mask[:, :1], *scales) for g in "dxy"}
+        p = (-among(mask, 0, 1e-7, 1e-5, 1e-3, 0.01, 0.1, 1, 3, 10, 40)).exp()
+        h = among(mask, 0, 1e-7, 1e-5, 1e-3, 0.01, 0.1, 1, 3, 12)
+        return draw(name, mask, advantages * noise(like).sign(), p=p, h=h, **gaps)
+
+    def lengthy(name: str, mask: Tensor) -> Batch:
+        """The same tokens in long rows, whose own ratios stay ordinary."""
+        p, h = (-among(mask, 0, 1e-3, 0.1, 1, 3, 20)).exp(), among(mask, 0, 0.01, 1, 3, 12)
+        return draw(name, mask, p=p, h=h, **{g: around(mask, 1e-4, 0.2) for g in "dxy"})
 
     small, wide, long = rows(6, 8), rows(48, 10), ragged([8192, 3, 5000], 8192)
     holes = (noise(small) > 0).flip(1) | (torch.arange(8) == 4)
@@ -129,7 +161,7 @@ def loss_batches(
     cancelled = far * torch.tensor([1.0, -1, 0, 0, 0, 0]) + noise(pair, 0.05)
     signs = (-1.0) ** torch.arange(len(far), dtype=torch.float64)
     sizes = torch.tensor([0.0, 1e-3, -1e-3, 100, -100, 1], dtype=torch.float64)
-    return (
+    gates = (
         draw("on-policy", small),
         draw("ratios near 1", wide, d=noise(wide, 0.25)),
         draw("inside a narrow band", wide, d=around(wide, band, 0.05)),
@@ -150,7 +182,42 @@ def loss_batches(
         mixed("very unlikely tokens", small, p=(-REACH * noise(small).sigmoid()).exp()),
         mixed("one response", ragged([5], 5)),
         mixed("as many rows as columns", rows(4, 4)),
-        mixed("rows of 8192 tokens", long, **{g: around(long, 1e-4, 0.2) for g in "dxy"}),
         mixed("per-token advantages", wide, noise(wide)),
         mixed("per-token advantages, narrow band", wide, noise(wide), d=around(wide, band, 0.05)),
     )
+    # A fault may wait for a whole batch to be of one kind. Their shapes differ too.
+    two, eight, group = rows(2, 33), ragged([16] * 8, 16), rows(16, 64)
+    left, column = rows(32, 128, shortest=100).flip(1), ragged([1] * 64, 1)
+    drift, turns = 0.5 + noise(small).abs(), signs[: len(small)]
+    scores, moved = noise(group[:, 0]), noise(small, 0.3)
+    padded = mixed("zeros in the padding", ragged([1, 9, 2, 1, 4, 2, 1], 256))
+    live = padded.tensors["response_mask"]
+    zeroed = {k: x.where(live, 0.0) for k, x in padded.tensors.items() if "logprobs" in k}
+    twins = mixed("identical responses", ragged([3], 4)).tensors
+    runs = (
+        mixed("one token", ragged([1], 1)),
+        mixed("no padding, and advantages of 1", eight, torch.ones(8)),
+        mixed("one column, of right and wrong answers", column, noise(column[:, 0]) > 0.5),
+        mixed("standardised advantages", group, (scores - scores.mean()) / scores.std()),
+        mixed("only zero advantages", small, 0 * turns),
+        mixed("mostly zero advantages", group, scores * (torch.arange(16) == 9)),
+        mixed("only tiny advantages", two, 1e-9 * noise(two[:, 0])),
+        mixed("only large, negative advantages", small, -1e4 * drift[:, 0]),
+        mixed("every ratio above 1", small, d=drift, x=drift, y=drift),
+        mixed("every token clipped", small, d=drift * turns[:, None]),
+        draw("on-policy but for rounding", small, **{g: noise(small, 3e-7) for g in "dxy"}),
+        mixed("the old policy as the reference", small, d=moved, x=moved),
+        draw("only certain tokens", small, p=1.0, h=0.0),
+        draw("a collapsed policy", left, d=noise(left, 1e-4), p=0.9999, h=among(left, 1e-4)),
+        mixed("a uniform policy", two, p=math.exp(-12), h=12.0),
+        mixed("tokens that were all but ruled out", small, p=(among(small, 20) - 60).exp()),
+        padded.replace(**zeroed),
+        Batch("identical responses", {k: torch.cat([x] * 5) for k, x in twins.items()}),
+        varied("a little of everything", rows(300, 12)),
+        varied("per-token advantages at every scale", rows(600, 4).flip(1), per_token=True),
+        varied("4096 rows", ragged(1 + torch.arange(4096) % 3, 3)),
+        lengthy("rows of 8192 tokens", long),
+        lengthy("a row of 32768 tokens", ragged([32768], 32768)),
+        lengthy("a step of 66,000 tokens", ragged([520] * 127 + [9], 520)),
+    )
+    return gates + runs

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from polgrad._tensors import with_gradients
+from polgrad.aggregation import batch_totals
 from polgrad.conformance._batches import Batch, build, ragged
 from polgrad.core import Algorithm
 
@@ -21,7 +22,7 @@ _WRAP = """Wrap it so that it is called as Algorithm.loss is, and returns the lo
         loss, metrics = your_loss(old_logprobs, logprobs, advantages, response_mask)
         return loss
 
-It may also name ref_logprobs, rollout_logprobs and entropies."""
+It may also name ref_logprobs, rollout_logprobs, entropies and totals."""
 
 
 class Unusable(TypeError):
@@ -35,11 +36,15 @@ class Result(NamedTuple):
     weights: Tensor
     entropy_weights: Tensor
 
+    def is_finite(self) -> bool:
+        """Whether float32 can hold it."""
+        return all(float(x.abs().max()) <= torch.finfo(torch.float32).max for x in self)
+
 
 def by_name(
     fn: Any, first: str, offered: Sequence[str], advice: str
-) -> tuple[Callable[..., Any], frozenset[str]]:
-    """``fn`` as a function of keywords that drops those it does not take, and those it does."""
+) -> tuple[Callable[..., Any], frozenset[str], tuple[str, ...]]:
+    """``fn`` as a function of keywords, those that it takes, and a note on any left at None."""
     if not callable(fn) or isinstance(fn, type):
         raise Unusable(f"fn got {fn!r}; pass a function. {advice}")
     try:
@@ -49,7 +54,8 @@ def by_name(
     parameters = list(signature.parameters.values())
     rest = any(p.kind is p.VAR_KEYWORD for p in parameters)
     keywords = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    takes = frozenset(name for name in offered if rest or name in keywords)
+    # Only a function that names totals has undertaken to honour them.
+    takes = frozenset(name for name in offered if name in keywords or (rest and name != "totals"))
     leading = any(p.kind <= p.VAR_POSITIONAL and p.name not in offered for p in parameters[:1])
     positional = first not in keywords and leading
 
@@ -68,7 +74,11 @@ def by_name(
     except TypeError as error:
         names = ", ".join(p.name for p in parameters)
         raise Unusable(f"fn takes ({names}), and cannot be called: {error}. {advice}") from None
-    return call, takes
+    unfilled = [
+        p.name for p in parameters[positional:] if p.default is None and p.name not in named
+    ]
+    note = f"Left at None: {', '.join(unfilled)}. Inputs are passed only under the package's names."
+    return call, takes, (note,) if unfilled else ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,7 @@ class Loss:
     bool_mask: bool = False
     layout: str = "[B]"  # in which one advantage per response is passed
     per_token: bool = True
+    unfilled: tuple[str, ...] = ()
 
     def arguments(self, batch: Batch) -> dict[str, Tensor]:
         """Copies, so that a function that writes to its inputs spoils nothing."""
@@ -111,17 +122,35 @@ class Loss:
         return Result(loss.detach().sum().double().cpu(), *(-x.double() for x in slopes))
 
 
+def accumulated(fn: Loss, processes: int) -> Loss:
+    """``fn`` on two unequal micro-batches that share ``totals``, averaged as DDP would."""
+
+    def call(**given: Tensor) -> Any:
+        mask = given["response_mask"]
+        step = batch_totals(mask)._replace(processes=processes)
+        cut = torch.arange(len(mask)).tensor_split([len(mask) // 3])
+        parts = ({k: x[rows] for k, x in given.items()} for rows in cut if len(rows))
+        return sum(fn.call(**part, totals=step) for part in parts) / processes
+
+    return replace(fn, call=call)
+
+
 def adapt(fn: Any) -> Loss:
     """Find the first form of input on which ``fn`` runs, and whether it takes token advantages."""
     offered = ("advantages", "response_mask", *_STREAMS, "totals")
-    call, takes = by_name(fn.loss if isinstance(fn, Algorithm) else fn, "logprobs", offered, _WRAP)
+    fn = fn.loss if isinstance(fn, Algorithm) else fn
+    call, takes, unfilled = by_name(fn, "logprobs", offered, _WRAP)
     d = torch.linspace(-0.3, 0.3, 15).reshape(3, 5)
     trial = build("trial", ragged([4, 2, 5], 5), [1.0, 0.4, -0.7], d, d.flip(0), d.flip(1))
+
+    def counted(**given: Any) -> Any:  # for a function that cannot do without totals
+        return call(**{"totals": batch_totals(given["response_mask"]), **given})
+
     errors = []
-    for dtype, layout, bool_mask in itertools.product(
-        (torch.float64, torch.float32), ("[B]", "[B, T]", "[B, 1]"), (False, True)
+    for form, dtype, layout, bool_mask in itertools.product(
+        (call, counted), (torch.float64, torch.float32), ("[B]", "[B, T]", "[B, 1]"), (False, True)
     ):
-        loss = Loss(call, takes, dtype, bool_mask, layout)
+        loss = Loss(form, takes, dtype, bool_mask, layout, unfilled=unfilled)
         try:
             result = loss(trial)
         except Exception as error:
@@ -129,7 +158,7 @@ def adapt(fn: Any) -> Loss:
         else:
             return replace(loss, per_token=_takes_token_advantages(loss, trial, result))
     telling = next((error for error in errors if isinstance(error, Unusable)), errors[0])
-    raise Unusable(f"fn {failure(telling)}. {_WRAP}") from telling
+    raise Unusable(" ".join([f"fn {failure(telling)}.", *unfilled, _WRAP])) from telling
 
 
 def failure(error: Exception) -> str:

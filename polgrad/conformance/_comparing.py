@@ -1,6 +1,7 @@
 """When two losses count as equal on a batch."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from polgrad.conformance._batches import Batch
 from polgrad.conformance._calling import Loss, Result, failure
 
 RTOL = 5e-5
+RANDOM = "its result changes from call to call"
 _NUDGE = 2e-6  # how far float32 may misplace a log-ratio
 
 
@@ -26,30 +28,49 @@ def fault(fn: Callable[[Batch], Result], batch: Batch) -> Mismatch | None:
     return got if isinstance(got, Mismatch) else None
 
 
+def is_random(fn: Callable[[Batch], Result], batch: Batch) -> bool:
+    """Whether two calls differ."""
+    a, b = _attempt(fn, batch), _attempt(fn, batch)
+    if isinstance(a, Mismatch) or isinstance(b, Mismatch):
+        return type(a) is not type(b)
+    return not all(torch.allclose(x, y, rtol=1e-5, atol=0) for x, y in zip(a, b))
+
+
+def micro_batches(fn: Loss, batches: Sequence[Batch]) -> Iterator[tuple[str, int, Batch]]:
+    """If ``fn`` names ``totals``, some trials of them: in words, the processes, and the batch."""
+    if "totals" in fn.takes:
+        for processes, where in ((1, "one process"), (4, "4 processes")):
+            for batch in batches[:: 1 + len(batches) // 4]:
+                yield f"as micro-batches with the totals of {where}", processes, batch
+
+
 def _attempt(fn: Callable[[Batch], Result], batch: Batch) -> Result | Mismatch:
     try:
         got = fn(batch)
     except Exception as error:
         return Mismatch("raises", f"it {failure(error)}")
     for part, x in zip(("loss", "gradient", "gradient"), got):
-        if not x.isfinite().all():
+        if not math.isfinite(x.sum()):
             return Mismatch("not finite", f"its {part} is {'NaN' if x.isnan().any() else 'inf'}")
     return got
 
 
 def mismatch(
-    fn: Callable[[Batch], Result], reference: Loss, batch: Batch, value: bool = True
+    fn: Callable[[Batch], Result],
+    reference: Loss,
+    batch: Batch,
+    value: bool = True,
+    expected: Result | None = None,
 ) -> Mismatch | None:
     """The first way in which ``fn`` differs from ``reference`` by more than rounding."""
     got = _attempt(fn, batch)
     if isinstance(got, Mismatch):
         return got
-    expected = reference(batch)
-    if all(torch.allclose(a, b, rtol=RTOL, atol=0) for a, b in zip(got, expected)):
+    expected = expected or reference(batch)
+    if all(a.equal(b) or ((a - b).abs() <= RTOL * b.abs()).all() for a, b in zip(got, expected)):
         return None
-    loss, weights, entropy = (
-        (a - b).abs() > slack for a, b, slack in zip(got, expected, _slack(reference, batch))
-    )
+    allowed = slack(reference, batch, expected)
+    loss, weights, entropy = ((a - b).abs() > x for a, b, x in zip(got, expected, allowed))
     if weights.any():
         return _wrong_weight(batch, weights, got.weights, expected.weights)
     if entropy.any():
@@ -62,28 +83,32 @@ def mismatch(
     return None
 
 
-def _slack(reference: Loss, batch: Batch) -> Result:
+def slack(reference: Loss, batch: Batch, exact: Result) -> Result:
     """How far an honest float32 implementation may lie from the reference, entry by entry."""
-    s, exact = batch.tensors, reference(batch)
+    s = batch.tensors
     # Errors are relative to the terms that were added up, which may have cancelled.
     idle = batch.replace(advantages=torch.zeros_like(s["advantages"]))
     penalty = reference(idle).weights.abs()
     # k3's gradient is a difference of terms as large as beta * max(1, exp(-x)), even where it is 0.
-    at, near = (reference(idle.replace(ref_logprobs=s["logprobs"] - x)).weights for x in (0, 0.01))
-    k3 = (near - at).abs() * (s["ref_logprobs"] - s["logprobs"]).clamp(min=0).exp()
+    k3 = torch.zeros_like(penalty)
+    if "ref_logprobs" in reference.takes:
+        at, near = (reference(idle.replace(ref_logprobs=s["logprobs"] - x)) for x in (0, 0.01))
+        k3 = (near.weights - at.weights).abs()
+        k3 = k3 * (s["ref_logprobs"] - s["logprobs"]).clamp(min=0).exp()
     fresh = batch.replace(logprobs=s["old_logprobs"], ref_logprobs=s["old_logprobs"])
     plain = reference(fresh.replace(advantages=s["advantages"].abs())).weights.abs()
     # A gate that fades at large ratios loses its digits. One that fades with the ratio keeps them.
-    ratio = (s["logprobs"] - s["old_logprobs"]).clamp(max=0).exp().nan_to_num()
+    d = (s["logprobs"] - s["old_logprobs"]).where(s["response_mask"], 0.0)
+    ratio = d.maximum(d.mean(-1, keepdim=True)).clamp(max=0).exp()  # the token's, or its row's
     terms = exact.weights.abs() + penalty
-    size = ((terms + plain) * (1 + s["logprobs"].abs())).where(s["response_mask"], 0.0).sum()
+    size = ((terms + plain + k3) * (1 + s["logprobs"].abs())).where(s["response_mask"], 0.0).sum()
     sizes = (exact.loss.abs() + size, terms + k3 + plain * ratio / 2, exact.entropy_weights.abs())
-    slack = [RTOL * x + 1e-35 for x in sizes]
+    errors = [RTOL * x + 1e-35 for x in sizes]
     # A token within rounding of a clip's edge may fall on either side.
     for step in (-_NUDGE, _NUDGE):
         moved = batch.replace(**{name: s[name] + step for name in ("logprobs", "rollout_logprobs")})
-        slack = [x + (a - b).abs() for x, a, b in zip(slack, reference(moved), exact)]
-    return Result(*(x.nan_to_num(nan=0.0) for x in slack))
+        errors = [x + (a - b).abs() for x, a, b in zip(errors, reference(moved), exact)]
+    return Result(*(x.nan_to_num(nan=0.0) for x in errors))
 
 
 def _wrong_weight(batch: Batch, wrong: Tensor, got: Tensor, expected: Tensor) -> Mismatch:

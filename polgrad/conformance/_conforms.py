@@ -1,5 +1,6 @@
 """``assert_conforms``: is this function that algorithm's loss?"""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -9,13 +10,17 @@ import torch
 
 from polgrad import _checks
 from polgrad.conformance._batches import Batch, build, loss_batches
-from polgrad.conformance._calling import Loss, adapt
-from polgrad.conformance._comparing import Mismatch, mismatch
-from polgrad.conformance._measuring import blur, curve, window
-from polgrad.conformance._reading import differences, read, sentence
+from polgrad.conformance._calling import Loss, accumulated, adapt
+from polgrad.conformance._comparing import RANDOM, Mismatch, is_random, micro_batches, mismatch
+from polgrad.conformance._measuring import blur, curve, windows
+from polgrad.conformance._reading import differences, read, sentence, verified
 from polgrad.conformance._robustness import Robustness, loss_robustness
 from polgrad.conformance._shrinking import listing, shrink
 from polgrad.core import Algorithm, require_algorithm
+
+_VARIED = ("a little of everything", "rows of 8192 tokens")  # enough to test a constant on
+_TOTALS = """Cause: totals. It agrees on whole batches, but not {}.
+Divide by totals.tokens or totals.rows, and multiply by totals.processes; or do not name totals."""
 
 
 class ConformanceError(AssertionError):
@@ -62,13 +67,16 @@ def assert_conforms(
     only. ``batches`` replaces :func:`loss_batches`, and the batch that is added to them to try
     each side of the algorithm's own clips.
 
+    If ``fn`` names ``totals``, some batches are also cut into micro-batches that share the totals
+    of one process, and of several. ``**kwargs`` alone is never given ``totals``.
+
     A difference or a NaN raises :class:`ConformanceError`. Empty rows, junk in the padding and
     overflow never do: they are in the result's ``robustness``.
     """
     __tracebackhide__ = True
     require_algorithm(algo)
     _checks.flag("value", value)
-    subject, reference = adapt(fn), Loss(algo.loss)
+    subject, reference = adapt(fn), Loss(algo.loss, algo.needs)
     if per_token_advantages is None:
         per_token_advantages = subject.per_token or _has_token_advantages(algo)
     _checks.flag("per_token_advantages", per_token_advantages)
@@ -79,17 +87,21 @@ def assert_conforms(
             raise TypeError(f"batches holds a {type(batch).__name__}; pass some of loss_batches()")
         if batch.has_token_advantages and not per_token_advantages:
             notes.append("Not compared: per-token advantages.")
-        elif not all(x.float().isfinite().all() for x in reference(batch)):
+        elif not (expected := reference(batch)).is_finite():
             notes.append(f"Not compared: {batch.name}, where {algo.name} is not finite in float32.")
-        elif found := mismatch(subject, reference, batch, value):
-            raise _error(subject, algo, batch, found, value)
+        elif found := mismatch(subject, reference, batch, value, expected):
+            raise _error(subject, reference, algo, batch, found, value)
         else:
-            passed.append(batch.name)
+            passed.append(batch)
     if not passed:
         problem = "holds none that can be compared" if notes else "is empty"
         raise ValueError(f"batches {problem}; pass some of loss_batches()")
-    robustness = loss_robustness(subject, reference, value)
-    return Report(algo.name, tuple(passed), tuple(dict.fromkeys(notes)), robustness)
+    for how, processes, batch in micro_batches(subject, passed):
+        ours, theirs = accumulated(subject, processes), accumulated(reference, processes)
+        if found := mismatch(ours, theirs, batch, value):
+            raise _error(ours, theirs, algo, batch, found, value, _TOTALS.format(how))
+    names, robustness = (batch.name for batch in passed), loss_robustness(subject, reference, value)
+    return Report(algo.name, tuple(names), (*dict.fromkeys(notes), *subject.unfilled), robustness)
 
 
 def _has_token_advantages(algo: Algorithm) -> bool:
@@ -102,34 +114,51 @@ def _has_token_advantages(algo: Algorithm) -> bool:
 def _at_edges(reference: Loss) -> Iterator[Batch]:
     """Tokens just either side of each log-ratio at which the algorithm's gradient switches off."""
     measure = curve(reference, "d", 1.0)
-    windows = window(lambda z: measure(z)[0] != 0), window(lambda z: measure(z)[1] != 0)
-    if edges := [edge for ends in windows for edge in ends if math.isfinite(edge)]:
+    both = windows(lambda z: measure(z) != 0)
+    if edges := [edge for ends in both for edge in ends if math.isfinite(edge)]:
         d = torch.tensor([e + side * 15 * blur(e) for e in edges for side in (-1, -1, 1, 1)])
         signs = (-1.0) ** torch.arange(len(d))
         yield build("the edges of the clip", torch.ones(len(d), 1), signs, d[:, None])
 
 
-def _cause(subject: Loss, reference: Loss) -> list[str]:
+def _cause(subject: Loss, reference: Loss, batch: Batch) -> str:
     """How the two differ in the parts that probing can recognise."""
+    both = subject, replace(reference, per_token=subject.per_token)
     try:
-        ours, theirs = read(subject), read(replace(reference, per_token=subject.per_token))
+        ours, theirs = readings = [read(fn) for fn in both]
+        if ours.facts != theirs.facts:
+            batches = [batch, *(b for b in loss_batches() if b.name in _VARIED)]
+            ours, theirs = (verified(fn, one, batches) for fn, one in zip(both, readings))
     except Exception:  # the batch will have to speak for itself
-        return []
+        return ""
     found = differences(ours.facts, theirs.facts, lambda _: "expected")
-    return [sentence("Cause:", found.values())] if found else []
+    return sentence("Cause:", found.values()) if found else ""
 
 
 def _error(
-    subject: Loss, algo: Algorithm, batch: Batch, fault: Mismatch, value: bool
+    subject: Loss,
+    reference: Loss,
+    algo: Algorithm,
+    batch: Batch,
+    fault: Mismatch,
+    value: bool,
+    cause: str = "",
 ) -> ConformanceError:
-    reference = Loss(algo.loss)
-    small, fault = shrink(batch, fault, lambda trial: mismatch(subject, reference, trial, value))
+    check = functools.partial(mismatch, subject, reference, value=value)
+    if is_random(reference, batch):
+        raise ValueError(f"algo got {algo.name}, and {RANDOM}; pass one with no random part")
+    if is_random(subject, batch) or not check(batch):
+        cause = f"Cause: {RANDOM}. Switch off dropout and any other noise."
+    elif not cause and fault.kind not in ("raises", "not finite"):
+        cause = _cause(subject, reference, batch)
+    small, fault = shrink(batch, fault, check)
     shown = {"logprobs", "advantages", "response_mask", *subject.takes, *algo.needs}
     lines = [
         f"The function does not conform to {algo.name}.",
-        *(_cause(subject, reference) if fault.kind not in ("raises", "not finite") else ()),
+        cause,
+        *subject.unfilled,
         f"Smallest batch found, cut from {batch.name!r}:",
         listing(small, shown),
         f"There, {fault.text}.",
     ]
-    return ConformanceError("\n".join(lines), small)
+    return ConformanceError("\n".join(filter(None, lines)), small)

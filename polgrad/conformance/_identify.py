@@ -1,8 +1,8 @@
 """``identify``: which loss is this?"""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,16 @@ import torch
 from polgrad._sources import SOURCES
 from polgrad.conformance import _model as m
 from polgrad.conformance._batches import Batch, loss_batches
-from polgrad.conformance._calling import Loss, adapt, failure
-from polgrad.conformance._comparing import Mismatch, fault, mismatch
-from polgrad.conformance._measuring import curve, run
+from polgrad.conformance._calling import Loss, accumulated, adapt, failure
+from polgrad.conformance._comparing import (
+    RANDOM,
+    Mismatch,
+    fault,
+    is_random,
+    micro_batches,
+    mismatch,
+)
+from polgrad.conformance._measuring import Subject, curve, run
 from polgrad.conformance._reading import (
     NO_GRADIENT,
     UNKNOWN,
@@ -23,8 +30,8 @@ from polgrad.conformance._reading import (
     phrase,
     read,
     sentence,
+    verified,
 )
-from polgrad.conformance._robustness import loss_robustness
 from polgrad.conformance._shrinking import listing, shrink
 from polgrad.core import Algorithm
 from polgrad.presets import ALGORITHMS, algorithm
@@ -48,7 +55,6 @@ _KEYWORDS = {
 }
 _FAMILIES = ({m.CLIP, m.UNCLIPPED, m.NO_MINIMUM, m.MAXIMUM}, {m.CAPPED, m.UNDETACHED})
 _COSTS = {"surrogate": 6, "ratio": 3, "KL term": 2, "rollout correction": 2, "aggregation": 1}
-_RANDOM = "its result changes from call to call"
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,14 +74,17 @@ class Identification:
     unexplained: tuple[str, ...] = ()
     """What those parts do not account for, with an input that shows it."""
     notes: tuple[str, ...] = ()
+    """What was not tried, such as a parameter that was left at None."""
+    namesakes: tuple[str, ...] = ()
+    """The other names of the nearest preset's loss, as in the report's first line."""
 
     def __repr__(self) -> str:
         if self.nearest is None:
             lines = [sentence("Not identified:", self.differences)]
-        elif self.differences:
-            lines = [sentence(f"{_title(self.nearest)}, except:", self.differences)]
         else:
-            lines = [f"{_title(self.nearest)}, at its default constants."]
+            names = ", or ".join([_title(self.nearest), *self.namesakes])
+            unlike = sentence(f"{names}, except:", self.differences)
+            lines = [unlike if self.differences else f"{names}, at its default constants."]
         if self.parts:
             lines.append(sentence("Found:", [phrase(*part) for part in self.parts.items()]))
         return "\n".join([*lines, *self.unexplained, *self.notes])
@@ -87,7 +96,8 @@ def identify(fn: Callable[..., Any]) -> Identification:
     ``fn`` is called as in :func:`assert_conforms`, and its source is never read. Probes
     measure its ratio, surrogate, clips, clamps, aggregation, rollout correction, KL term and
     entropy bonus, out to log-ratios of ±30. A loss is then built from those parts and compared
-    with ``fn`` on fresh batches. Whatever still differs is reported as unexplained.
+    with ``fn`` on fresh batches. Whatever still differs is reported as unexplained, and a part
+    whose constants do not hold on those batches as unrecognised, with no constants.
 
     ``dr_grpo`` has no default length, so it is named for any whole ``max_length`` above 1.
     A function that cannot be called, or returns no scalar, raises a ``TypeError`` that shows how
@@ -95,21 +105,33 @@ def identify(fn: Callable[..., Any]) -> Identification:
     """
     subject = adapt(fn)
     batches = [b for b in loss_batches(seed=1) if subject.per_token or not b.has_token_advantages]
-    faults = _faults(subject, batches)
+    found = _identify(subject, batches)
+    return replace(found, notes=found.notes + subject.unfilled)
+
+
+def _identify(subject: Loss, batches: Sequence[Batch]) -> Identification:
+    once = functools.lru_cache(maxsize=len(batches))(subject)
+    faults = _faults(subject, once, batches)
     try:
-        if _RANDOM in faults or _never_finite(subject, batches):
+        if any(is_random(subject, batch) for batch in batches[:2]):
+            return _unreadable({RANDOM: ""})
+        if _never_finite(subject, batches):
             return _unreadable(faults)
-        reading = read(subject)
+        probed = read(subject)
+        reading = verified(once, probed, batches)
     except Exception as error:
         return _unreadable(faults or {f"on a probe, it {failure(error)}": ""})
+    if any(is_random(subject, batch) for batch in reading.differing[-1:]):
+        return _unreadable({RANDOM: ""})
     if reading.facts["surrogate"] == NO_GRADIENT:
         return _unreadable(faults | {f"{NO_GRADIENT} reaches logprobs": ""})
 
     listed = {name: _differences(reading.facts, name, subject.per_token) for name in ALGORITHMS}
     nearest = min(ALGORITHMS, key=lambda name: _distance(reading.facts, name, listed[name]))
-    problems = faults | _residue(subject, reading, batches)
+    problems = faults | _residue(subject, probed, reading.differing)
+    problems = problems or _misuse_of_totals(subject, batches)
     suspects = [name for name in ALGORITHMS if not listed[name] and not problems]
-    equivalent = tuple(name for name in suspects if _reproduces(name, subject, reading, batches))
+    equivalent = tuple(name for name in suspects if _reproduces(name, once, reading, batches))
     if suspects and not equivalent:
         problems["constants that differ by less than the probes resolve"] = ""
     nearest = equivalent[0] if equivalent else nearest
@@ -120,7 +142,8 @@ def identify(fn: Callable[..., Any]) -> Identification:
         equivalent=equivalent,
         parts={name: fact for name, fact in reading.facts.items() if fact is not None},
         unexplained=tuple(filter(None, problems.values())),
-        notes=_notes(subject, reading, equivalent, listed) + _edge_notes(subject, nearest),
+        notes=_notes(subject, equivalent),
+        namesakes=tuple(_namesakes(nearest, reading, subject.per_token)),
     )
 
 
@@ -171,9 +194,19 @@ def _distance(facts: Mapping[str, Fact], name: str, differing: Mapping[str, str]
     return total + 1.25 * (len(set(lopsided)) == 2) + ("ratio" in facts and "ratio" not in theirs)
 
 
-def _reproduces(name: str, fn: Loss, reading: Reading, batches: Sequence[Batch]) -> bool:
-    preset = Loss(_preset(name, reading.facts.get("fixed length")).loss)
-    return not any(mismatch(fn, preset, batch) for batch in batches)
+def _namesakes(nearest: str, reading: Reading, per_token: bool) -> Iterator[str]:
+    """The other presets that have the nearest one's loss, or have it but for a KL term."""
+    for name in ALGORITHMS:
+        differing = list(_differences(_preset_facts(nearest), name, per_token))
+        if name != nearest and not differing:
+            yield _title(name)
+        elif differing == ["KL term"] and _preset_facts(name)["KL term"]:
+            yield from [] if reading.facts["KL term"] else [f"{_title(name)} with no KL term"]
+
+
+def _reproduces(name: str, fn: Subject, reading: Reading, batches: Sequence[Batch]) -> bool:
+    preset = _preset(name, reading.facts.get("fixed length"))
+    return not any(mismatch(fn, Loss(preset.loss, preset.needs), batch) for batch in batches)
 
 
 def _never_finite(fn: Loss, batches: Sequence[Batch]) -> bool:
@@ -181,32 +214,41 @@ def _never_finite(fn: Loss, batches: Sequence[Batch]) -> bool:
     return not fn(batches[0]).weights[batches[0].tensors["response_mask"]].isfinite().all()
 
 
-def _faults(fn: Loss, batches: Sequence[Batch]) -> dict[str, str]:
+def _faults(fn: Loss, once: Subject, batches: Sequence[Batch]) -> dict[str, str]:
     """What is wrong whatever the loss is meant to be, as summaries with their evidence."""
     for batch in batches:
-        if found := fault(fn, batch):
+        if found := fault(once, batch):
             found, evidence = _evidence(fn, batch, found, lambda trial: fault(fn, trial))
-            return {found.text: f"Fault: {found.text}.\n{evidence}"}
-    twice = (pair for batch in batches[:2] for pair in zip(fn(batch), fn(batch)))
-    return {} if all(torch.allclose(*pair, rtol=1e-5, atol=0) for pair in twice) else {_RANDOM: ""}
+            lead = "Not finite on ordinary input" if found.kind == "not finite" else "Fault"
+            return {found.text: f"{lead}: {found.text}.\n{evidence}"}
+    return {}
 
 
-def _residue(fn: Loss, reading: Reading, batches: Sequence[Batch]) -> dict[str, str]:
+def _misuse_of_totals(fn: Loss, batches: Sequence[Batch]) -> dict[str, str]:
+    """How the micro-batches of a step fail to add up to the whole."""
+    for how, processes, batch in micro_batches(fn, batches):
+        check = functools.partial(mismatch, accumulated(fn, processes), fn)
+        if found := check(batch):
+            found, evidence = _evidence(fn, batch, found, check)
+            return {"its use of totals": f"Another loss {how}:\n    {found.text}.\n{evidence}"}
+    return {}
+
+
+def _residue(fn: Loss, reading: Reading, differing: Sequence[Batch]) -> dict[str, str]:
     """How ``fn`` differs from a loss that is built from its parts."""
     unknown = [name for name, fact in reading.facts.items() if UNKNOWN in str(fact)]
     if unknown:
         text = f"Unexplained: no known part fits its {' or its '.join(unknown)}."
         return {"": text + (_gate_samples(fn) if "surrogate" in unknown else "")}
     live, model = on_live_tokens(fn), run(reading.model)
-    differing = [batch for batch in batches if mismatch(live, model, batch, not reading.leaks)]
-    sound = [batch for batch in differing if not fault(fn, batch) and not fault(model, batch)]
     for value in (False, True):  # a difference in the gradient is the one to show
         check = functools.partial(mismatch, live, model, value=value)
-        for batch in sound:
+        for batch in differing:
             if found := check(batch):
                 found, evidence = _evidence(fn, batch, found, check)
                 summary = "its value, though not its gradient" if value else "something unexplained"
-                return {summary: f"Unexplained by these parts:\n    {found.text}.\n{evidence}"}
+                lead = "Unexplained by the parts that fit the probes"
+                return {summary: f"{lead}:\n    {found.text}.\n{evidence}"}
     return {}
 
 
@@ -227,24 +269,9 @@ def _gate_samples(fn: Loss) -> str:
     return f"\n{lead}\n    {good} where A > 0\n    {bad} where A < 0"
 
 
-def _notes(
-    fn: Loss, reading: Reading, equivalent: Sequence[str], listed: Mapping[str, Mapping[str, str]]
-) -> tuple[str, ...]:
-    notes = []
-    if len(equivalent) > 1:
-        notes.append(f"{' and '.join(map(_title, equivalent))} share this loss.")
-    elif equivalent and "gspo" in equivalent[0]:
-        notes.append("GSPO and GSPO-token share this loss when a response has one advantage.")
-    for name, differing in listed.items():
-        if equivalent and list(differing) == ["KL term"] and not reading.facts["KL term"]:
-            notes.append(f"It is also {_title(name)} with no KL term in the loss.")
+def _notes(fn: Loss, equivalent: Sequence[str]) -> tuple[str, ...]:
     if not fn.per_token:
-        notes.append("It takes one advantage per response, so per-token ones were not tried.")
-    return tuple(notes)
-
-
-def _edge_notes(fn: Loss, nearest: str) -> tuple[str, ...]:
-    edges = loss_robustness(fn, Loss(_preset(nearest).loss)).cases
-    broken = [case for case, text in edges.items() if text and text.endswith(("NaN", "inf"))]
-    count = f"{len(broken)} of {len(edges)}"
-    return (f"Not finite in {count} edge cases, such as {broken[0]}.",) if broken else ()
+        return ("It takes one advantage per response, so per-token ones were not tried.",)
+    if equivalent and "gspo" in equivalent[0]:
+        return ("GSPO and GSPO-token share this loss when a response has one advantage.",)
+    return ()

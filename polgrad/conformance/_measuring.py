@@ -35,7 +35,7 @@ def full(advantages: Tensor, width: int = 1, **gaps: Tensor | float) -> Batch:
 
 def run(model: Model) -> Loss:
     """A model, in the form in which any other function is probed."""
-    return Loss(model.loss)
+    return Loss(model.loss, frozenset(["ref_logprobs"] if model.kl.factor else []))
 
 
 def policy_weights(fn: Subject, batch: Batch) -> Tensor:
@@ -62,20 +62,25 @@ def curve(fn: Subject, gap: str, size: float) -> Curve:
     return measure
 
 
-def window(inside: Curve) -> Window:
-    """The widest interval around 0 on which ``inside`` holds; infinite where it is out of reach."""
+def windows(inside: Curve) -> list[Window]:
+    """For each row of ``inside``'s result, the widest interval around 0 on which it holds.
 
-    def edge(points: Tensor) -> float:
-        points = torch.cat([points.new_zeros(1), points])
-        for refinement in range(5):
-            outside = ~inside(points[1:])
-            if not outside.any() and not refinement:
-                return math.copysign(math.inf, points[-1])
-            first = int(outside.int().argmax()) if outside.any() else len(outside) - 1
-            points = torch.linspace(points[first], points[first + 1], 65, dtype=torch.float64)
-        return float(points.mean())
-
-    return edge(GRID[GRID < 0].flip(0)), edge(GRID[GRID > 0])
+    An end that is out of reach is infinite. All ends are narrowed down in the same calls.
+    """
+    points = torch.stack([GRID[GRID < 0].flip(0), GRID[GRID > 0]])
+    outside = ~inside(points.flatten()).reshape(-1, points.shape[1])  # a row for each end
+    points = torch.nn.functional.pad(points, (1, 0)).repeat(len(outside) // 2, 1)
+    edges, (ends,) = points[:, -1] * math.inf, outside.any(-1).nonzero(as_tuple=True)
+    points, outside, each = points[ends], outside[ends], torch.arange(len(ends))
+    for refinement in range(4 if len(ends) else 0):
+        if refinement:
+            outside = ~inside(points[:, 1:].flatten()).reshape(-1, len(ends), 256)[ends // 2, each]
+            outside[:, -1] = True
+        first = outside.int().argmax(-1)
+        low, high = points[each, first, None], points[each, first + 1, None]
+        points = low + (high - low) * torch.arange(257) / 256
+    edges[ends] = points.mean(-1)
+    return [(low, high) for low, high in edges.reshape(-1, 2).tolist()]
 
 
 def agree(got: Tensor, expected: Tensor, floor: Tensor | float = 1e-5) -> bool:

@@ -18,7 +18,7 @@ from polgrad.conformance._measuring import (
     full,
     noise,
     run,
-    window,
+    windows,
 )
 from polgrad.conformance._model import AGGREGATIONS, ESTIMATORS, STABILISED, Average, Model, Penalty
 
@@ -125,5 +125,5 @@ def _with_clamp(fn: Subject, model: Model) -> Model:
         got, expected = sweep(fn, x), sweep(run(model), x)
         return ~((got - expected).abs() > 1e-3 * expected.abs() + 1e-4)
 
-    clamped = replace(model, penalty=replace(model.penalty, clamp=window(follows)))
+    clamped = replace(model, penalty=replace(model.penalty, clamp=windows(follows)[0]))
     return clamped if agree(sweep(fn, GRID), sweep(run(clamped), GRID), 1e-4) else model

@@ -26,7 +26,7 @@ from polgrad.conformance._measuring import (
     run,
     same_edge,
     snap,
-    window,
+    windows,
 )
 from polgrad.conformance._model import OPEN, Average, Correction, Gate, Model, Window
 
@@ -118,7 +118,7 @@ def _curve_of(gate: Gate) -> Curve:
 
 def _gates(measure: Curve, seen: Tensor) -> Iterator[Gate]:
     """For each family of surrogates, the member that the measured curves suggest."""
-    good, bad = window(lambda z: measure(z)[0] != 0), window(lambda z: measure(z)[1] != 0)
+    good, bad = windows(lambda z: measure(z) != 0)
     yield Gate(m.SCORE)
     yield from _clipped(good, bad)
     if bounds := _bounds(seen[0]):
@@ -196,7 +196,7 @@ def _is_stabilised(fn: Subject, gate: Gate) -> bool:
 
 def _read_correction(fn: Subject, size: float, gate: Gate) -> Correction:
     measure, inverted = _mirrored(curve(fn, "y", size))
-    low, high = (math.exp(edge) for edge in window(lambda z: measure(z)[0] != 0))
+    low, high = (math.exp(edge) for edge in windows(lambda z: measure(z)[0] != 0)[0])
     guesses = [Correction("masked", bounds=(snap(low), snap(high)))]
     if bounds := _bounds(measure(GRID)[0]):
         guesses.insert(0, Correction("truncated", bounds=bounds))

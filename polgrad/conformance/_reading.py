@@ -1,7 +1,8 @@
 """What probing found, in words and numbers, and how two such readings differ."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +10,8 @@ import torch
 from polgrad.conformance import _model as m
 from polgrad.conformance._batches import Batch, build
 from polgrad.conformance._calling import Loss, Result
-from polgrad.conformance._measuring import MASKS, Subject, blur, noise, snap
+from polgrad.conformance._comparing import RTOL, fault, mismatch, slack
+from polgrad.conformance._measuring import MASKS, Subject, blur, noise, policy_weights, run, snap
 from polgrad.conformance._model import OPEN, Average, Correction, Gate, Model, Penalty, Window
 from polgrad.conformance._probing_penalties import with_entropy, with_kl
 from polgrad.conformance._probing_policy import read_policy
@@ -32,6 +34,14 @@ _POLICIES = {
     "ref_logprobs": "ratio taken against the reference policy",
     "rollout_logprobs": "ratio taken against the rollout policy",
 }
+# The facts that hold each part's constants.
+_CONSTANTS = {
+    "surrogate": re.compile("clip|^weight|temperature|log-ratio clamp"),
+    "aggregation": re.compile("fixed length|scale factor|advantage clamp"),
+    "rollout correction": re.compile("rollout (floor|cap)"),
+    "KL term": re.compile("KL (coefficient|clamp)"),
+    "entropy bonus": re.compile("entropy coefficient"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,8 @@ class Reading:
     """Whether masked tokens have a gradient, which the model leaves out."""
     facts: Mapping[str, Fact]
     """Each part or constant by name. None means that the function does without it."""
+    differing: Sequence[Batch] = ()
+    """The batches on which the model has been found to miss the function."""
 
 
 def read(fn: Loss) -> Reading:
@@ -56,6 +68,47 @@ def read(fn: Loss) -> Reading:
     model = with_entropy(live, with_kl(live, read_policy(live, fn.per_token)))
     leak = "masked tokens have a gradient" if leaks else None
     return Reading(model, leaks, dict([*_facts(model), ("gradient at masked tokens", leak)]))
+
+
+def verified(fn: Subject, reading: Reading, batches: Sequence[Batch]) -> Reading:
+    """``reading``, less the constants of each part that departs from them on ``batches``.
+
+    A probe holds all but one thing still. A true constant survives when the rest move too.
+    """
+    live, model, facts = on_live_tokens(fn), run(reading.model), dict(reading.facts)
+    differing = [batch for batch in batches if mismatch(live, model, batch, not reading.leaks)]
+    differing = [batch for batch in differing if not fault(fn, batch) and not fault(model, batch)]
+    for part, pattern in _CONSTANTS.items():
+        constants = [name for name in facts if pattern.search(name)]
+        if any(facts[name] for name in constants) and any(
+            _departs(live, reading.model, part, batch) for batch in differing
+        ):
+            facts = {name: fact for name, fact in facts.items() if name not in constants}
+            facts[part] = UNKNOWN + part
+    return replace(reading, facts=facts, differing=differing)
+
+
+def _departs(fn: Subject, model: Model, part: str, batch: Batch) -> bool:
+    """Whether ``fn`` differs from ``model`` on the batch, when only ``part``'s input is let go."""
+    s, ours, now = batch.tensors, run(model), batch.logprobs
+    still = batch.replace(old_logprobs=now, ref_logprobs=now, rollout_logprobs=now)
+    sampler = ("old_logprobs", "rollout_logprobs", model.gate.against)
+    moved = {
+        "surrogate": dict.fromkeys(sampler, s["old_logprobs"]),
+        "rollout correction": {"rollout_logprobs": now - s["old_logprobs"] + s["rollout_logprobs"]},
+        "KL term": {"advantages": 0 * s["advantages"], model.penalty.against: s["ref_logprobs"]},
+    }
+    trial = still.replace(**moved.get(part, {}))
+    exact, field = ours(trial), 2 if part == "entropy bonus" else 1
+    if part in ("KL term", "entropy bonus"):
+        got, expected = fn(trial)[field], exact[field]
+    else:
+        got, expected = policy_weights(fn, trial), policy_weights(ours, trial)
+    if part in ("surrogate", "rollout correction"):  # a fault of the aggregation is not theirs
+        got = got * policy_weights(ours, still) / policy_weights(fn, still)
+    error = (got - expected).abs()
+    far = error > RTOL * exact[field].abs()
+    return bool(far.any() and (error > slack(ours, trial, exact)[field]).any())
 
 
 def on_live_tokens(fn: Subject) -> Subject:

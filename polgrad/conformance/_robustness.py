@@ -33,9 +33,9 @@ def loss_robustness(fn: Loss, reference: Loss, value: bool = True) -> Robustness
     """Compare on each edge case in which the reference itself stays finite."""
     cases = {}
     for batch, edit in _cases():
-        if all(x.float().isfinite().all() for x in reference(batch)):
+        if (expected := reference(batch)).is_finite():
             run: Callable[[Batch], Result] = partial(fn, edit=edit)
-            found = mismatch(run, reference, batch, value)
+            found = mismatch(run, reference, batch, value, expected)
             cases[batch.name] = found.text if found else None
     return Robustness(cases)
 

@@ -7,6 +7,7 @@ import torch
 from polgrad.conformance._batches import Batch
 from polgrad.conformance._comparing import Mismatch
 
+_BUDGET = 500_000  # tokens to try, in all: a fault that needs a large batch ends the search early
 _COPIES = {
     "ref_logprobs": ("logprobs", "old_logprobs"),
     "rollout_logprobs": ("old_logprobs",),
@@ -22,11 +23,15 @@ def shrink(
     rows_together: int = 1,
 ) -> tuple[Batch, Mismatch]:
     """Drop rows and tokens, and round numbers, for as long as the fault stays of its kind."""
+    budget = _BUDGET
 
     def attempt(trial: Batch) -> bool:
-        nonlocal batch, fault
+        nonlocal batch, fault, budget
         mask = trial.tensors["response_mask"]
-        found = check(trial) if mask.numel() and mask.any(-1).all() else None
+        if budget < 0 or not mask.numel() or not mask.any(-1).all():
+            return False
+        budget -= mask.numel() + 1000  # a call costs about as much as that many tokens
+        found = check(trial)
         if found is None or found.kind != fault.kind:
             return False
         batch, fault = trial, found

@@ -35,7 +35,8 @@ def in_float32():
     def cast(fn):
         @functools.wraps(fn)
         def single(*args, **streams):
-            streams = {k: x.float() if x.is_floating_point() else x for k, x in streams.items()}
+            floats = [k for k, x in streams.items() if k != "totals" and x.is_floating_point()]
+            streams |= {k: streams[k].float() for k in floats}
             return fn(*(x.float() for x in args), **streams)
 
         return single

@@ -403,3 +403,10 @@ def cispo_undetached(logprobs, old_logprobs, advantages, response_mask):
 @wrong("grpo", "KL estimator k3 to the old policy (paper: KL estimator k3)")
 def grpo_kl_to_the_old_policy(logprobs, **s):
     return grpo_with(0.04 * k3(logprobs, s["old_logprobs"]), logprobs, s)
+
+
+def dppo(logprobs, old_logprobs, advantages, response_mask):
+    """Its edge is a change in probability, so it is no preset with other constants."""
+    a = column(advantages)
+    keep = (logprobs.exp() - old_logprobs.exp()) * a.sign() <= 0.2
+    return -over_tokens(keep * a * (logprobs - old_logprobs).exp(), response_mask)

@@ -5,7 +5,7 @@ import polgrad
 from polgrad import kl, ratios
 from polgrad.conformance import ConformanceError, assert_conforms, identify, loss_batches
 
-PPO = polgrad.algorithm("ppo")
+PPO, GRPO = polgrad.algorithm("ppo"), polgrad.algorithm("grpo")
 
 
 def failure(fn, algo, **options):
@@ -63,6 +63,37 @@ def test_rounding_in_a_kl_term_passes_but_hides_no_clamp(losses, in_float32):
     assert assert_conforms(in_float32(losses.grpo_k3_weighted), weighted).batches
 
 
+def test_a_parameter_left_at_none_is_named():
+    def unbound(x, ref_logps=None, eps=0.2, **s):
+        return GRPO.replace(kl=GRPO.kl if ref_logps is not None else None).loss(x, **s)
+
+    assert "Left at None: ref_logps." in str(failure(unbound, GRPO))
+    assert "Left at None: ref_logps." in str(assert_conforms(unbound, GRPO.replace(kl=None)))
+    with pytest.raises(TypeError, match="Left at None: ref_logps"):
+        assert_conforms(lambda x, ref_logps=None: (x - ref_logps).sum(), GRPO)
+
+
+def test_a_cause_states_no_constant_that_moves(losses):
+    cause = str(failure(losses.dppo, PPO)).splitlines()[1]
+    assert cause == "Cause: an unrecognised surrogate (expected: clip)."
+
+
+def test_a_random_function_is_called_so():
+    generator = torch.Generator().manual_seed(0)
+
+    def dropped(logprobs, advantages):
+        return logprobs * advantages * (torch.rand(logprobs.shape, generator=generator) > 1e-3)
+
+    reinforce = polgrad.algorithm("reinforce")
+    noisy = reinforce.replace(surrogate=dropped)
+    assert "Cause: its result changes from call to call" in str(failure(noisy.loss, reinforce))
+
+
+def test_the_batches_are_fresh_each_time():
+    loss_batches()[0].logprobs.zero_()
+    assert loss_batches()[0].logprobs.all()
+
+
 def test_a_nan_fails():
     assert "loss is NaN" in str(failure(lambda x, **s: PPO.loss(x, **s) + torch.nan, PPO))
     assert "gradient is NaN" in str(
@@ -117,7 +148,7 @@ def test_the_batches_reach_every_branch():
     for a, b in (("", "old_"), ("", "ref_"), ("old_", "rollout_")):
         gaps = torch.cat([s[f"{a}logprobs"] - s[f"{b}logprobs"] for s in live])
         assert gaps.min() < -29.99 and gaps.max() > 29.99
-    assert max(b.logprobs.shape[1] for b in batches) == 8192
+    assert max(b.logprobs.shape[1] for b in batches) == 32768
     assert any(b.has_token_advantages for b in batches)
     narrow = next(b for b in batches if b.name == "inside a narrow band")
     clipped = (polgrad.algorithm("gspo").weights(narrow.logprobs, **narrow.streams) == 0).all(-1)

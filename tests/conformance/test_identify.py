@@ -14,6 +14,7 @@ def test_a_right_loss_is_named(right):
     assert (found.algorithm, found.nearest) == (name, name), found
     assert not found.differences and not found.unexplained
     assert "at its default constants" in str(found).splitlines()[0]
+    assert "Not finite" not in str(found) and "None" not in str(found)
 
 
 def test_a_wrong_loss_is_not_named_and_its_differences_are_listed(wrong, in_float32):
@@ -39,11 +40,86 @@ def test_the_report_reads_as_a_sentence(losses):
 
 
 def test_presets_that_share_a_loss_are_all_named(losses):
-    assert "REINFORCE and RLOO share this loss" in str(identify(losses.reinforce))
-    assert "also GRPO with no KL term" in str(identify(losses.reinforce_pp))
+    for fn, headline in (
+        (losses.reinforce, "REINFORCE, or RLOO, at its"),
+        (losses.reinforce_over_tokens, "REINFORCE, or RLOO, except: token mean"),
+        (losses.reinforce_pp, "REINFORCE++, or GRPO with no KL term, at its"),
+        (losses.grpo, "GRPO, at its"),
+    ):
+        assert str(identify(fn)).startswith(headline)
     by_rows = identify(losses.gspo_by_rows_in_float32)
     assert by_rows.equivalent == ("gspo", "gspo_token")
+    assert str(by_rows).startswith("GSPO, or GSPO-token, at its")
     assert "one advantage per response" in str(by_rows)
+
+
+def test_a_parameter_left_at_none_is_named(losses):
+    def unbound(x=None, ref_logps=None, eps=0.2, *, weights=None, entropies=None, **s):
+        return losses.ppo(x, s["old_logprobs"], s["advantages"], s["response_mask"])
+
+    assert "Left at None: ref_logps, weights." in str(identify(unbound))
+    assert "Left at None: scale." in str(identify(lambda x, scale=None: x.detach().sum()))
+
+
+def test_not_finite_is_said_of_ordinary_input_only(losses):
+    def masks_by_division(x, **s):
+        return (
+            losses.ppo(x, s["old_logprobs"], s["advantages"], s["response_mask"]) * (x / x).mean()
+        )
+
+    assert "Not finite on ordinary input" in str(identify(masks_by_division))
+
+
+CONDITIONS = {
+    "probability": lambda x, s: s["old_logprobs"].exp(),
+    "advantage": lambda x, s: s["advantages"].reshape(len(x), -1).abs().tanh(),
+    "length": lambda x, s: 1 / s["response_mask"].sum(-1, keepdim=True),
+    "position": lambda x, s: (torch.arange(x.shape[1]) > 1000).double(),
+    "entropy": lambda x, s: (s["entropies"].detach() > 2).double(),
+}
+CONSTANTS = {
+    "upper clip": 0.28,
+    "rollout cap": 2.0,
+    "KL coefficient": 0.04,
+    "entropy coefficient": 0.01,
+}
+
+
+@pytest.mark.parametrize(
+    ("moving", "condition"),
+    [("upper clip", name) for name in CONDITIONS]
+    + list(zip(list(CONSTANTS)[1:], ["probability", "position", "entropy"])),
+)
+def test_a_constant_is_stated_only_if_it_holds_everywhere(moving, condition, losses):
+    def fn(x, **s):
+        c = CONSTANTS | {moving: CONSTANTS[moving] * (1 + CONDITIONS[condition](x, s) / 10)}
+        high, cap, beta, bonus = (value + 0 * x.detach() for value in c.values())
+        r, a = (x - s["old_logprobs"]).exp(), losses.column(s["advantages"])
+        policy = torch.min(r * a, r.clamp(min=0.8).minimum(1 + high) * a)
+        terms = beta * losses.k3(x, s["ref_logprobs"]) - bonus * s["entropies"]
+        weight = losses.rollout_ratio(s).minimum(cap)
+        return losses.over_tokens(terms - weight * policy, s["response_mask"])
+
+    found = identify(fn)
+    assert found.algorithm is None and moving not in str(found)
+    stated = {name: found.parts[name] for name in CONSTANTS if name in found.parts}
+    assert stated == {name: value for name, value in CONSTANTS.items() if name != moving}
+
+
+def test_dppo_has_no_ratio_clip(losses):
+    found = identify(losses.dppo)
+    assert found.parts["surrogate"] == "an unrecognised surrogate"
+    assert not any(isinstance(fact, float) for fact in found.parts.values())
+
+
+def test_a_scale_that_moves_is_not_stated():
+    found = identify(edited(lambda loss, d: loss / (2 if d.shape[1] < 1000 else 3)))
+    assert "scale factor" not in found.parts and found.parts["upper clip"] == 0.2
+
+
+def test_ignored_totals_are_found():
+    found = identify(lambda x, totals=None, **s: polgrad.algorithm("dapo").loss(x, **s))
+    assert (found.algorithm, found.differences) == (None, ("its use of totals",))
 
 
 @pytest.mark.parametrize("length", [2, 3000, 131072])
@@ -86,7 +162,7 @@ def test_random_parts_are_recovered_to_three_figures(seed, in_float32):
         entropy_coef=constant("entropy coefficient", 1e-3, 0.05),
     )
     found = identify(in_float32(algo.loss))
-    assert not found.unexplained, found
+    assert not found.unexplained, str(found)
     assert {name: found.parts.get(name) for name in parts} == parts
     assert found.parts["KL term"] == f"KL estimator {estimator.__name__}"
 
@@ -104,8 +180,8 @@ def edited(edit):
         (lambda loss, d: loss + torch.nan, "its loss is NaN", "'on-policy'"),
         (lambda loss, d: loss + 0 * (25 - d).sqrt().sum(), "its loss is NaN", "large ratios"),
         (lambda loss, d: loss * (1 + (d.shape[1] > 4096)), "something unexplained", "8192"),
-        (lambda loss, d: loss / (1 // (1 + d.shape[1] // 100)), "its loss is inf", "8192"),
-        (lambda loss, d: [loss][d.shape[1] // 100], "it raises IndexError", "8192"),
+        (lambda loss, d: loss / (1 // (1 + d.shape[1] // 100)), "its loss is inf", "[1, 100]"),
+        (lambda loss, d: [loss][d.shape[1] // 100], "it raises IndexError", "[1, 100]"),
         (lambda loss, d: loss * len(d) ** 0.5, "an unrecognised aggregation", "no known part"),
     ],
 )
@@ -132,6 +208,7 @@ def test_an_unknown_surrogate_is_described_and_the_rest_is_still_found():
         (lambda loss, d: loss * torch.nan, "NaN"),
         (lambda loss, d: loss.detach(), "no gradient"),
         (lambda loss, d: loss * torch.rand(()), "from call to call"),
+        (lambda loss, d: loss * (1 + (len(d) > 2000) * torch.rand(())), "from call to call"),
         (lambda loss, d: loss if d.shape[1] > 1 else None, "returns a NoneType"),
     ],
 )

@@ -20,14 +20,16 @@ def setting(case, ending):
 
 @each_case
 def test_loss_and_gradient(case):
+    fn = runners.of(case.framework).loss(*case)
     report = conformance.assert_conforms(
-        runners.of(case.framework).loss(*case),
+        lambda logprobs, **streams: fn(logprobs, **streams),  # an equivalent is of one micro-batch
         frameworks.equivalent(*case),
         # For these, the equivalent's notes or the gaps say what is left out.
         value=not setting(case, "unbiased_gradient"),
         per_token_advantages=False if setting(case, "loss_mode") == "geo_mean" else None,
     )
-    assert len(report.batches) >= len(conformance.loss_batches()) - 2, report
+    owed = {batch.name for batch in conformance.loss_batches() if not batch.has_token_advantages}
+    assert owed <= set(report.batches), report
 
 
 def advantage_cases():
