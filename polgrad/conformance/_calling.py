@@ -86,7 +86,7 @@ class Loss:
     """A loss function, with the form of input that it takes."""
 
     call: Callable[..., Any]
-    takes: frozenset[str] = frozenset(_STREAMS)
+    takes: frozenset[str] = frozenset(_STREAMS)  # another stream is neither copied nor followed
     dtype: torch.dtype = torch.float64
     bool_mask: bool = False
     layout: str = "[B]"  # in which one advantage per response is passed
@@ -94,8 +94,13 @@ class Loss:
     unfilled: tuple[str, ...] = ()
 
     def arguments(self, batch: Batch) -> dict[str, Tensor]:
-        """Copies, so that a function that writes to its inputs spoils nothing."""
-        given = {name: x.detach().to(self.dtype, copy=True) for name, x in batch.tensors.items()}
+        """Copies of what it takes, so that a function that writes to its inputs spoils nothing."""
+        given = {
+            name: x
+            if name in _STREAMS and name not in self.takes
+            else x.detach().to(self.dtype, copy=True)
+            for name, x in batch.tensors.items()
+        }
         if self.bool_mask:
             given["response_mask"] = given["response_mask"].bool()
         if given["advantages"].ndim == 1 and self.layout != "[B]":
@@ -107,7 +112,8 @@ class Loss:
     def __call__(self, batch: Batch, edit: Callable[[dict[str, Tensor]], Any] = len) -> Result:
         """Evaluate and differentiate. ``edit`` may change the arguments just before the call."""
         given = self.arguments(batch)
-        leaves = {name: given[name].requires_grad_() for name in ("logprobs", "entropies")}
+        names = ["logprobs", *self.takes & {"entropies"}]
+        leaves = {name: given[name].requires_grad_() for name in names}
         given |= {name: x.clone() for name, x in leaves.items()}
         edit(given)
         loss = self.call(**given)
@@ -115,11 +121,12 @@ class Loss:
             raise Unusable(f"returns a {type(loss).__name__}, not a scalar tensor")
         if loss.numel() != 1:
             raise Unusable(f"returns shape {list(loss.shape)}, not a scalar")
-        inputs = list(leaves.values())
-        slopes: Sequence[Tensor] = [torch.zeros_like(x) for x in inputs]
+        weights = [torch.zeros_like(batch.logprobs, dtype=torch.float64)] * 2
         if loss.requires_grad:
-            slopes = torch.autograd.grad(loss.sum(), inputs, materialize_grads=True)
-        return Result(loss.detach().sum().double().cpu(), *(-x.double() for x in slopes))
+            slopes = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+            for i, slope in enumerate(slopes):
+                weights[i] = weights[i] if slope is None else -slope.double()
+        return Result(loss.detach().sum().double().cpu(), *weights)
 
 
 def accumulated(fn: Loss, processes: int) -> Loss:

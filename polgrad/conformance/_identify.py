@@ -118,7 +118,9 @@ def _identify(subject: Loss, batches: Sequence[Batch]) -> Identification:
         if _never_finite(subject, batches):
             return _unreadable(faults)
         probed = read(subject)
-        reading = verified(once, probed, batches)
+        alike = (n for n in ALGORITHMS if not _differences(probed.facts, n, subject.per_token))
+        equivalent = tuple(name for name in alike if _reproduces(name, once, probed, batches))
+        reading = probed if equivalent else verified(once, probed, batches)
     except Exception as error:
         return _unreadable(faults or {f"on a probe, it {failure(error)}": ""})
     if any(is_random(subject, batch) for batch in reading.differing[-1:]):
@@ -130,9 +132,9 @@ def _identify(subject: Loss, batches: Sequence[Batch]) -> Identification:
     nearest = min(ALGORITHMS, key=lambda name: _distance(reading.facts, name, listed[name]))
     problems = faults | _residue(subject, probed, reading.differing)
     problems = problems or _misuse_of_totals(subject, batches)
-    suspects = [name for name in ALGORITHMS if not listed[name] and not problems]
-    equivalent = tuple(name for name in suspects if _reproduces(name, once, reading, batches))
-    if suspects and not equivalent:
+    if problems:
+        equivalent = ()
+    elif not equivalent and not listed[nearest]:
         problems["constants that differ by less than the probes resolve"] = ""
     nearest = equivalent[0] if equivalent else nearest
     return Identification(

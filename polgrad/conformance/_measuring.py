@@ -35,7 +35,8 @@ def full(advantages: Tensor, width: int = 1, **gaps: Tensor | float) -> Batch:
 
 def run(model: Model) -> Loss:
     """A model, in the form in which any other function is probed."""
-    return Loss(model.loss, frozenset(["ref_logprobs"] if model.kl.factor else []))
+    terms = {"ref_logprobs": model.kl, "entropies": model.entropy}
+    return Loss(model.loss, frozenset(name for name, term in terms.items() if term.factor))
 
 
 def policy_weights(fn: Subject, batch: Batch) -> Tensor:

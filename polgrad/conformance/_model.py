@@ -173,7 +173,7 @@ class Model:
             advantages = NORMALISERS[self.normaliser](advantages, mask)
         advantages = advantages.clamp(-self.max_advantage, self.max_advantage)
         u = self.correction((old - s["rollout_logprobs"]) * mask, mask) if self.correction else 1
-        loss = -self.entropy(s["entropies"], mask)
+        loss = -self.entropy(s["entropies"], mask) if self.entropy.factor else mask.new_zeros(())
         if self.policy.factor:
             d = (logprobs - s[self.gate.against]) * mask
             loss = loss - self.policy(u * self.gate(d, advantages, logprobs, mask), mask)

@@ -81,11 +81,11 @@ def planted(condition):
 @pytest.mark.filterwarnings("ignore:std..")  # of one number
 @pytest.mark.parametrize("name", LOSS_CONDITIONS)
 def test_a_planted_fault_in_a_loss_is_caught(name, monkeypatch):
-    # No part explains these faults, and probing for one would double the test's cost.
+    # Explaining a fault costs more than finding it, and has its own tests.
     monkeypatch.setattr("polgrad.conformance._conforms._cause", lambda *_: "")
-    with pytest.raises(ConformanceError) as caught:
+    monkeypatch.setattr("polgrad.conformance._shrinking._BUDGET", -1)
+    with pytest.raises(ConformanceError, match="gets weight|but the loss is"):
         assert_conforms(planted(LOSS_CONDITIONS[name]), DAPO)
-    assert len(str(caught.value)) < 2000 and "raises" not in str(caught.value)
 
 
 def test_the_plant_is_harmless_where_no_condition_holds():
