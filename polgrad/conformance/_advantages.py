@@ -122,8 +122,9 @@ def _at_tokens(advantages: Tensor, mask: Tensor) -> Tensor:
 def _group_size(batch: Batch) -> int | None:
     ids = batch.tensors["group_ids"]
     size = int((ids == ids[0]).sum())
-    runs = ids.unique_consecutive(return_counts=True)[1]
-    return size if (runs == size).all() and len(runs) == len(ids.unique()) else None
+    firsts = ids[::size]
+    regular = ids.equal(firsts.repeat_interleave(size)) and len(set(firsts.tolist())) == len(firsts)
+    return size if regular else None
 
 
 def _forms(fn: Any) -> list[_Form]:

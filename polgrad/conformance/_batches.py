@@ -103,13 +103,13 @@ def loss_batches(
 def _drawn(max_log_ratio: float, max_ref_gap: float, seed: int) -> tuple[Batch, ...]:
     generator = torch.Generator().manual_seed(seed)
 
-    def noise(like: Tensor, scale: float = 1.0) -> Tensor:
+    def noise(like: Tensor, scale: Tensor | float = 1.0) -> Tensor:
         return scale * torch.randn(like.shape, generator=generator, dtype=torch.float64)
 
     def among(like: Tensor, *sizes: float) -> Tensor:
         """Draws that are each one of ``sizes``, half of them shrunk by up to ten times."""
         which = torch.randint(len(sizes), like.shape, generator=generator)
-        shrunk = 0.1 ** (2 * torch.special.ndtr(noise(like)) - 1).clamp(min=0)
+        shrunk: Tensor = 0.1 ** (2 * torch.special.ndtr(noise(like)) - 1).clamp(min=0)
         return torch.tensor(sizes, dtype=torch.float64)[which] * shrunk
 
     def rows(count: int, width: int, shortest: int = 1) -> Tensor:
@@ -128,7 +128,7 @@ def _drawn(max_log_ratio: float, max_ref_gap: float, seed: int) -> tuple[Batch, 
         floats = {k: v.float().double() for k, v in batch.tensors.items() if k != "response_mask"}
         return batch.replace(**floats)
 
-    def around(mask: Tensor, means: Tensor | float, spread: float) -> Tensor:
+    def around(mask: Tensor, means: Tensor, spread: Tensor | float) -> Tensor:
         z = noise(mask, spread) * mask
         return z - z.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True) + means
 
@@ -146,9 +146,11 @@ def _drawn(max_log_ratio: float, max_ref_gap: float, seed: int) -> tuple[Batch, 
         return draw(name, mask, advantages * noise(like).sign(), p=p, h=h, **gaps)
 
     def lengthy(name: str, mask: Tensor) -> Batch:
-        """The same tokens in long rows, whose own ratios stay ordinary."""
+        """Long rows with a few large ratios, which leave the rows' own inside or near any band."""
         p, h = (-among(mask, 0, 1e-3, 0.1, 1, 3, 20)).exp(), among(mask, 0, 0.01, 1, 3, 12)
-        return draw(name, mask, p=p, h=h, **{g: around(mask, 1e-4, 0.2) for g in "dxy"})
+        means = torch.linspace(-0.5, 0.5, len(mask))[:, None] / mask.shape[1]
+        spread = 0.2 + 2 * (noise(mask) > 2)
+        return draw(name, mask, p=p, h=h, **{g: around(mask, means, spread) for g in "dxy"})
 
     small, wide, long = rows(6, 8), rows(48, 10), ragged([8192, 3, 5000], 8192)
     holes = (noise(small) > 0).flip(1) | (torch.arange(8) == 4)

@@ -67,48 +67,56 @@ def mismatch(
     if isinstance(got, Mismatch):
         return got
     expected = expected or reference(batch)
-    if all(a.equal(b) or ((a - b).abs() <= RTOL * b.abs()).all() for a, b in zip(got, expected)):
-        return None
-    allowed = slack(reference, batch, expected)
-    loss, weights, entropy = ((a - b).abs() > x for a, b, x in zip(got, expected, allowed))
+    errors = [(a - b).abs() for a, b in zip(got, expected)]
+    for allowed in slack(reference, batch, expected):
+        loss, weights, entropy = (error > x for error, x in zip(errors, allowed))
+        if not (weights.any() or entropy.any() or (value and loss)):
+            return None
     if weights.any():
         return _wrong_weight(batch, weights, got.weights, expected.weights)
     if entropy.any():
         i, t = entropy.nonzero()[0].tolist()
         numbers = _versus(got.entropy_weights[i, t], expected.entropy_weights[i, t])
         return Mismatch("entropy", f"the weight on the entropy of token [{i}, {t}] is {numbers}")
-    if value and loss:
-        numbers = _versus(got.loss, expected.loss)
-        return Mismatch("value", f"the gradient agrees, but the loss is {numbers}")
-    return None
+    numbers = _versus(got.loss, expected.loss)
+    return Mismatch("value", f"the gradient agrees, but the loss is {numbers}")
 
 
-def slack(reference: Loss, batch: Batch, exact: Result) -> Result:
-    """How far an honest float32 implementation may lie from the reference, entry by entry."""
-    s = batch.tensors
+def slack(reference: Loss, batch: Batch, exact: Result) -> Iterator[Result]:
+    """How far an honest float32 implementation may lie from the reference, entry by entry.
+
+    Each bound is wider than the last and costs more calls, so stop at the first that is enough.
+    """
+    s, live = batch.tensors, batch.tensors["response_mask"]
+
+    def bound(of_weights: Tensor, of_loss: Tensor) -> Result:
+        size = (of_loss * (1 + s["logprobs"].abs())).where(live, 0.0).sum()
+        sizes = (exact.loss.abs() + size, of_weights, exact.entropy_weights.abs())
+        return Result(*((RTOL * x + 1e-35).nan_to_num() for x in sizes))
+
+    terms = exact.weights.abs()
+    yield Result(RTOL * (exact.loss.abs() + terms.sum()), RTOL * terms, RTOL * exact[2].abs())
     # Errors are relative to the terms that were added up, which may have cancelled.
     idle = batch.replace(advantages=torch.zeros_like(s["advantages"]))
-    penalty = reference(idle).weights.abs()
+    terms = terms + reference(idle).weights.abs()
     # k3's gradient is a difference of terms as large as beta * max(1, exp(-x)), even where it is 0.
-    k3 = torch.zeros_like(penalty)
     if "ref_logprobs" in reference.takes:
         at, near = (reference(idle.replace(ref_logprobs=s["logprobs"] - x)) for x in (0, 0.01))
-        k3 = (near.weights - at.weights).abs()
-        k3 = k3 * (s["ref_logprobs"] - s["logprobs"]).clamp(min=0).exp()
+        growth = (s["ref_logprobs"] - s["logprobs"]).clamp(min=0).exp()
+        terms = terms + (near.weights - at.weights).abs() * growth
+        yield bound(terms, terms)
     fresh = batch.replace(logprobs=s["old_logprobs"], ref_logprobs=s["old_logprobs"])
     plain = reference(fresh.replace(advantages=s["advantages"].abs())).weights.abs()
     # A gate that fades at large ratios loses its digits. One that fades with the ratio keeps them.
-    d = (s["logprobs"] - s["old_logprobs"]).where(s["response_mask"], 0.0)
+    d = (s["logprobs"] - s["old_logprobs"]).where(live, 0.0)
     ratio = d.maximum(d.mean(-1, keepdim=True)).clamp(max=0).exp()  # the token's, or its row's
-    terms = exact.weights.abs() + penalty
-    size = ((terms + plain + k3) * (1 + s["logprobs"].abs())).where(s["response_mask"], 0.0).sum()
-    sizes = (exact.loss.abs() + size, terms + k3 + plain * ratio / 2, exact.entropy_weights.abs())
-    errors = [RTOL * x + 1e-35 for x in sizes]
+    yield (errors := bound(terms + plain * ratio / 2, terms + plain))
     # A token within rounding of a clip's edge may fall on either side.
     for step in (-_NUDGE, _NUDGE):
         moved = batch.replace(**{name: s[name] + step for name in ("logprobs", "rollout_logprobs")})
-        errors = [x + (a - b).abs() for x, a, b in zip(errors, reference(moved), exact)]
-    return Result(*(x.nan_to_num(nan=0.0) for x in errors))
+        changes = ((a - b).abs().nan_to_num() for a, b in zip(reference(moved), exact))
+        errors = Result(*map(torch.add, errors, changes))
+    yield errors
 
 
 def _wrong_weight(batch: Batch, wrong: Tensor, got: Tensor, expected: Tensor) -> Mismatch:

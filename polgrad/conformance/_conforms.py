@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from polgrad import _checks
 from polgrad.conformance._batches import Batch, build, loss_batches
 from polgrad.conformance._calling import Loss, accumulated, adapt
 from polgrad.conformance._comparing import RANDOM, Mismatch, is_random, micro_batches, mismatch
-from polgrad.conformance._measuring import blur, curve, windows
-from polgrad.conformance._reading import differences, read, sentence, verified
+from polgrad.conformance._measuring import around_edges, blur, curve, windows
+from polgrad.conformance._reading import Fact, differences, preset_facts, read, sentence, verified
 from polgrad.conformance._robustness import Robustness, loss_robustness
 from polgrad.conformance._shrinking import listing, shrink
 from polgrad.core import Algorithm, require_algorithm
+from polgrad.presets import ALGORITHMS
 
 _VARIED = ("a little of everything", "rows of 8192 tokens")  # enough to test a constant on
 _TOTALS = """Cause: totals. It agrees on whole batches, but not {}.
@@ -121,17 +122,20 @@ def _at_edges(reference: Loss) -> Iterator[Batch]:
         yield build("the edges of the clip", torch.ones(len(d), 1), signs, d[:, None])
 
 
-def _cause(subject: Loss, reference: Loss, batch: Batch) -> str:
+def _cause(subject: Loss, algo: Algorithm, batch: Batch) -> str:
     """How the two differ in the parts that probing can recognise."""
-    both = subject, replace(reference, per_token=subject.per_token)
+
+    def facts(fn: Loss) -> Mapping[str, Fact]:
+        reading, varied = read(fn), (b for b in loss_batches() if b.name in _VARIED)
+        return verified(fn, reading, [batch, *varied, *around_edges(reading.model)]).facts
+
     try:
-        ours, theirs = readings = [read(fn) for fn in both]
-        if ours.facts != theirs.facts:
-            batches = [batch, *(b for b in loss_batches() if b.name in _VARIED)]
-            ours, theirs = (verified(fn, one, batches) for fn, one in zip(both, readings))
+        ours, reference = facts(subject), Loss(algo.loss, algo.needs, per_token=subject.per_token)
+        preset = algo.name in ALGORITHMS
+        theirs = preset_facts(algo, subject.per_token) if preset else facts(reference)
     except Exception:  # the batch will have to speak for itself
         return ""
-    found = differences(ours.facts, theirs.facts, lambda _: "expected")
+    found = differences(ours, theirs, lambda _: "expected")
     return sentence("Cause:", found.values()) if found else ""
 
 
@@ -150,7 +154,7 @@ def _error(
     if is_random(subject, batch) or not check(batch):
         cause = f"Cause: {RANDOM}. Switch off dropout and any other noise."
     elif not cause and fault.kind not in ("raises", "not finite"):
-        cause = _cause(subject, reference, batch)
+        cause = _cause(subject, algo, batch)
     small, fault = shrink(batch, fault, check)
     shown = {"logprobs", "advantages", "response_mask", *subject.takes, *algo.needs}
     lines = [

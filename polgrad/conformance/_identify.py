@@ -19,7 +19,7 @@ from polgrad.conformance._comparing import (
     micro_batches,
     mismatch,
 )
-from polgrad.conformance._measuring import Subject, curve, run
+from polgrad.conformance._measuring import Subject, around_edges, curve, run
 from polgrad.conformance._reading import (
     NO_GRADIENT,
     UNKNOWN,
@@ -28,6 +28,7 @@ from polgrad.conformance._reading import (
     differences,
     on_live_tokens,
     phrase,
+    preset_facts,
     read,
     sentence,
     verified,
@@ -110,7 +111,7 @@ def identify(fn: Callable[..., Any]) -> Identification:
 
 
 def _identify(subject: Loss, batches: Sequence[Batch]) -> Identification:
-    once = functools.lru_cache(maxsize=len(batches))(subject)
+    once = functools.lru_cache(maxsize=2 * len(batches))(subject)
     faults = _faults(subject, once, batches)
     try:
         if any(is_random(subject, batch) for batch in batches[:2]):
@@ -118,9 +119,10 @@ def _identify(subject: Loss, batches: Sequence[Batch]) -> Identification:
         if _never_finite(subject, batches):
             return _unreadable(faults)
         probed = read(subject)
+        trials = [*batches, *around_edges(probed.model)]
         alike = (n for n in ALGORITHMS if not _differences(probed.facts, n, subject.per_token))
-        equivalent = tuple(name for name in alike if _reproduces(name, once, probed, batches))
-        reading = probed if equivalent else verified(once, probed, batches)
+        equivalent = tuple(name for name in alike if _reproduces(name, once, probed, trials))
+        reading = probed if equivalent else verified(once, probed, trials)
     except Exception as error:
         return _unreadable(faults or {f"on a probe, it {failure(error)}": ""})
     if any(is_random(subject, batch) for batch in reading.differing[-1:]):
@@ -166,8 +168,7 @@ def _preset(name: str, length: Fact = 2.0) -> Algorithm:
 
 @functools.cache
 def _preset_facts(name: str) -> Mapping[str, Fact]:
-    """Presets are probed like any other function, so that no table can fall out of step."""
-    return read(Loss(_preset(name).loss)).facts
+    return preset_facts(_preset(name), True)
 
 
 def _differences(facts: Mapping[str, Fact], name: str, per_token: bool) -> dict[str, str]:
@@ -267,7 +268,8 @@ def _gate_samples(fn: Loss) -> str:
     if not measured.isfinite().all():
         return ""
     good, bad = (", ".join(f"{x + 0.0:.3g}" for x in row) for row in measured.tolist())
-    lead = "At ratios 0.5, 1, 2 and 4, its gate divided by A is in proportion to"
+    lead = "For a lone token with |A| = 1, whose larger probability is 0.5, at ratios 0.5, 1, 2\n"
+    lead += "and 4, its gate divided by A is in proportion to"
     return f"\n{lead}\n    {good} where A > 0\n    {bad} where A < 0"
 
 

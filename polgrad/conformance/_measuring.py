@@ -1,7 +1,7 @@
 """The instruments of probing: curves of weights, their edges, and fits up to a constant."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from polgrad.conformance._batches import REACH, Batch, both_ways, build, ragged
 from polgrad.conformance._calling import Loss, Result
-from polgrad.conformance._model import Model, Window
+from polgrad.conformance._model import Correction, Model, Window
 
 T = TypeVar("T")
 Subject = Callable[[Batch], Result]
@@ -82,6 +82,23 @@ def windows(inside: Curve) -> list[Window]:
         points = low + (high - low) * torch.arange(257) / 256
     edges[ends] = points.mean(-1)
     return [(low, high) for low, high in edges.reshape(-1, 2).tolist()]
+
+
+def around_edges(model: Model) -> Iterator[Batch]:
+    """Each side of each of a model's edges, at other probabilities, advantages and lengths."""
+    gate, u, k = model.gate, model.correction or Correction(), model.penalty
+    caps, bounds = (torch.tensor(pair).log().tolist() for pair in (gate.weight, u.bounds))
+    for gap, edges, summed in (
+        ("d", [*gate.good, *gate.bad, *gate.clamp, *caps], gate.level == "product"),
+        ("y", bounds, u.level == "product"),
+        ("x", k.clamp, k.per_response),
+    ):
+        near = [e + side * (1e-3 * abs(e) + 15 * blur(e)) for e in edges for side in (-1, 1)]
+        for n, size in ((1, 0.05), (5, 1), (1100, 30)):
+            if rows := [(z, sign * size) for z in near if math.isfinite(z) for sign in (-1, 1)]:
+                z, advantages = torch.tensor(rows, dtype=torch.float64).T
+                gaps = {gap: z[:, None] / (n if summed else 1)}
+                yield full(advantages, n, p=(5 * noise(len(z), n)).sigmoid(), **gaps)
 
 
 def agree(got: Tensor, expected: Tensor, floor: Tensor | float = 1e-5) -> bool:

@@ -1,5 +1,6 @@
 """What probing found, in words and numbers, and how two such readings differ."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,11 +11,12 @@ import torch
 from polgrad.conformance import _model as m
 from polgrad.conformance._batches import Batch, build
 from polgrad.conformance._calling import Loss, Result
-from polgrad.conformance._comparing import RTOL, fault, mismatch, slack
+from polgrad.conformance._comparing import fault, mismatch, slack
 from polgrad.conformance._measuring import MASKS, Subject, blur, noise, policy_weights, run, snap
 from polgrad.conformance._model import OPEN, Average, Correction, Gate, Model, Penalty, Window
 from polgrad.conformance._probing_penalties import with_entropy, with_kl
 from polgrad.conformance._probing_policy import read_policy
+from polgrad.core import Algorithm
 
 Fact = float | str | None
 Facts = Iterator[tuple[str, Fact]]
@@ -70,19 +72,29 @@ def read(fn: Loss) -> Reading:
     return Reading(model, leaks, dict([*_facts(model), ("gradient at masked tokens", leak)]))
 
 
+@functools.lru_cache(maxsize=64)
+def preset_facts(preset: Algorithm, per_token: bool) -> Mapping[str, Fact]:
+    """Presets are probed like any other function, so that no table can fall out of step."""
+    return read(Loss(preset.loss, preset.needs, per_token=per_token)).facts
+
+
 def verified(fn: Subject, reading: Reading, batches: Sequence[Batch]) -> Reading:
     """``reading``, less the constants of each part that departs from them on ``batches``.
 
     A probe holds all but one thing still. A true constant survives when the rest move too.
     """
     live, model, facts = on_live_tokens(fn), run(reading.model), dict(reading.facts)
+    if reading.model.normaliser:  # which leaves only rounding errors of equal advantages
+        batches = [batch for batch in batches if batch.tensors["advantages"].diff(dim=0).any()]
     differing = [batch for batch in batches if mismatch(live, model, batch, not reading.leaks)]
     differing = [batch for batch in differing if not fault(fn, batch) and not fault(model, batch)]
     for part, pattern in _CONSTANTS.items():
         constants = [name for name in facts if pattern.search(name)]
-        if any(facts[name] for name in constants) and any(
-            _departs(live, reading.model, part, batch) for batch in differing
-        ):
+        # A surrogate with no constants makes a claim too: that it has no edge.
+        claims = (
+            reading.model.gate.surrogate if part == "surrogate" else any(map(facts.get, constants))
+        )
+        if claims and any(_departs(live, reading.model, part, batch) for batch in differing):
             facts = {name: fact for name, fact in facts.items() if name not in constants}
             facts[part] = UNKNOWN + part
     return replace(reading, facts=facts, differing=differing)
@@ -107,8 +119,7 @@ def _departs(fn: Subject, model: Model, part: str, batch: Batch) -> bool:
     if part in ("surrogate", "rollout correction"):  # a fault of the aggregation is not theirs
         got = got * policy_weights(ours, still) / policy_weights(fn, still)
     error = (got - expected).abs()
-    far = error > RTOL * exact[field].abs()
-    return bool(far.any() and (error > slack(ours, trial, exact)[field]).any())
+    return all((error > allowed[field]).any() for allowed in slack(ours, trial, exact))
 
 
 def on_live_tokens(fn: Subject) -> Subject:

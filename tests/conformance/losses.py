@@ -405,8 +405,8 @@ def grpo_kl_to_the_old_policy(logprobs, **s):
     return grpo_with(0.04 * k3(logprobs, s["old_logprobs"]), logprobs, s)
 
 
-def dppo(logprobs, old_logprobs, advantages, response_mask):
+def dppo(logprobs, old_logprobs, advantages, response_mask, limit=0.2):
     """Its edge is a change in probability, so it is no preset with other constants."""
     a = column(advantages)
-    keep = (logprobs.exp() - old_logprobs.exp()) * a.sign() <= 0.2
+    keep = (logprobs.exp() - old_logprobs.exp()) * a.sign() <= limit
     return -over_tokens(keep * a * (logprobs - old_logprobs).exp(), response_mask)

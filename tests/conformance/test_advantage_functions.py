@@ -84,6 +84,15 @@ def test_a_wrong_function_fails_on_a_small_batch(fn, algo, said):
     assert caught.value.batch.tensors["response_mask"].numel() <= 16
 
 
+def test_a_parameter_left_at_none_is_named():
+    def fn(rewards, group_size, mask=None):
+        return standardised()(rewards, group_size)
+
+    assert "Left at None: mask." in str(assert_advantages_conform(fn, GRPO))
+    with pytest.raises(ConformanceError, match="Left at None: mask"):
+        assert_advantages_conform(fn, RLOO)
+
+
 def test_holes_can_be_left_out():
     assert assert_advantages_conform(gae(skips_holes=False), PPO, holes=False).batches
 

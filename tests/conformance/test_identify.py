@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -106,10 +107,19 @@ def test_a_constant_is_stated_only_if_it_holds_everywhere(moving, condition, los
     assert stated == {name: value for name, value in CONSTANTS.items() if name != moving}
 
 
-def test_dppo_has_no_ratio_clip(losses):
-    found = identify(losses.dppo)
+@pytest.mark.parametrize("limit", [0.2, 0.6])  # no probe moves a probability by 0.6
+def test_dppo_has_no_ratio_clip(limit, losses):
+    found = identify(functools.partial(losses.dppo, limit=limit))
     assert found.parts["surrogate"] == "an unrecognised surrogate"
     assert not any(isinstance(fact, float) for fact in found.parts.values())
+
+
+def test_a_far_edge_that_moves_is_not_stated(losses):
+    def fn(x, old_logprobs, advantages, response_mask):
+        d = (x - old_logprobs).minimum(20 + torch.arange(x.shape[1]) / 1000)
+        return losses.ppo(d, 0, advantages, response_mask)
+
+    assert "clamped" not in str(identify(fn))
 
 
 def test_a_scale_that_moves_is_not_stated():

@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 import runners
 import torch
-from cases import CASES, Case
+from cases import CASES, Case, resolved
 from record import example_run, same
 
 from polgrad import conformance, kl
-from polgrad.conformance import frameworks
+from polgrad.conformance import _advantages, _conforms, frameworks
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
@@ -18,8 +18,21 @@ def setting(case, ending):
     return next((v for k, v in case.settings.items() if k.endswith(ending)), None)
 
 
+@pytest.fixture
+def sized(case, monkeypatch):
+    """The largest batches, which frameworks loop over, are run at the default settings alone."""
+    largest = ("4096 rows", "a row of 32768 tokens", "a step of 66,000 tokens", "a group of 1024")
+
+    def without_largest(batches):
+        return lambda *args: (batch for batch in batches(*args) if batch.name not in largest)
+
+    if case.settings:
+        for module, name in ((_conforms, "loss_batches"), (_advantages, "_batches")):
+            monkeypatch.setattr(module, name, without_largest(getattr(module, name)))
+
+
 @each_case
-def test_loss_and_gradient(case):
+def test_loss_and_gradient(case, sized):
     fn = runners.of(case.framework).loss(*case)
     report = conformance.assert_conforms(
         lambda logprobs, **streams: fn(logprobs, **streams),  # an equivalent is of one micro-batch
@@ -28,8 +41,17 @@ def test_loss_and_gradient(case):
         value=not setting(case, "unbiased_gradient"),
         per_token_advantages=False if setting(case, "loss_mode") == "geo_mean" else None,
     )
-    owed = {batch.name for batch in conformance.loss_batches() if not batch.has_token_advantages}
+    owed = {batch.name for batch in _conforms.loss_batches() if not batch.has_token_advantages}
     assert owed <= set(report.batches), report
+
+
+def test_verl_raises_when_its_rollout_band_drops_every_token():
+    fn = runners.of("verl").loss(
+        "verl", resolved("verl", {"rollout_is": "token", "rollout_is_threshold": "0.5_5.0"})
+    )
+    batch = conformance.loss_batches()[0]
+    with pytest.raises(ZeroDivisionError):
+        fn(batch.logprobs, **batch.replace(rollout_logprobs=batch.logprobs - 2).streams)
 
 
 def advantage_cases():
@@ -44,7 +66,7 @@ def advantage_cases():
 
 
 @pytest.mark.parametrize("case", advantage_cases(), ids=lambda case: case.id)
-def test_advantages(case):
+def test_advantages(case, sized):
     fn, algo = runners.of(case.framework).advantages(*case), frameworks.equivalent(*case)
     holes = not any("holes" in note for note in algo.notes)
     conformance.assert_advantages_conform(fn, algo, holes=holes)
