@@ -82,14 +82,12 @@ def expected_update(
     ]
     _refuse_if_large(possible, group_size, False, max_batches)
     updates = _updates(algo, task, group_size, logits, old, ref, rollout, values)
-    with refusing_draws(algo):
-        ordered = _order_matters(updates, possible, group_size)
-    _refuse_if_large(possible, group_size, ordered, max_batches)
-
     numbers = len(possible) * group_size * task.responses.mask.shape[1] + logits.numel()
     total, mean, squares = 0.0, torch.zeros_like(logits), torch.zeros_like(logits)
-    chunks = _batches(possible, p, group_size, ordered, _NUMBERS_PER_CHUNK // numbers)
-    with refusing_draws(algo):  # a part may draw only on batches that the trial did not hold
+    with refusing_draws(algo):
+        ordered = _order_matters(updates, possible, group_size)
+        _refuse_if_large(possible, group_size, ordered, max_batches)
+        chunks = _batches(possible, p, group_size, ordered, _NUMBERS_PER_CHUNK // numbers)
         for rows, chance in chunks:
             if chance.sum() > 0:  # a running weighted mean and variance, a chunk at a time
                 update, chance = updates(rows), chance[:, None, None]
@@ -146,6 +144,7 @@ def _updates(
 
 
 def _order_matters(updates: Callable[[Tensor], Tensor], possible: list[Tensor], size: int) -> bool:
+    """Whether sorting a group changes its update. If merely repeating it does, that is an error."""
     generator = torch.Generator().manual_seed(0)
     groups = [r[torch.randint(len(r), (32, size), generator=generator)] for r in possible]
     drawn = torch.cat(groups, 1)

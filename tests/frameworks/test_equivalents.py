@@ -23,12 +23,13 @@ def sized(case, monkeypatch):
     """The largest batches, which frameworks loop over, are run at the default settings alone."""
     largest = ("4096 rows", "a row of 32768 tokens", "a step of 66,000 tokens", "a group of 1024")
 
-    def without_largest(batches):
-        return lambda *args: (batch for batch in batches(*args) if batch.name not in largest)
+    def smaller(batches):
+        return (batch for batch in batches if batch.name not in largest)
 
     if case.settings:
-        for module, name in ((_conforms, "loss_batches"), (_advantages, "_batches")):
-            monkeypatch.setattr(module, name, without_largest(getattr(module, name)))
+        of_losses, of_rewards = tuple(smaller(conformance.loss_batches())), _advantages._batches
+        monkeypatch.setattr(_conforms, "loss_batches", lambda: of_losses)
+        monkeypatch.setattr(_advantages, "_batches", lambda holes: smaller(of_rewards(holes)))
 
 
 @each_case
