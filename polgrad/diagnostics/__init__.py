@@ -18,8 +18,9 @@ from polgrad.diagnostics._entropy import TokenEntropy, token_entropy
 from polgrad.diagnostics._ess import ESS, ess, sliding_ess
 from polgrad.diagnostics._length import LengthBias, length_bias
 from polgrad.diagnostics._mismatch import Mismatch, mismatch
+from polgrad.diagnostics._monitor import EntropyMonitor
 from polgrad.diagnostics._report import Finding, Report
-from polgrad.diagnostics._trend import EntropyMonitor, EntropyTrend, entropy_trend
+from polgrad.diagnostics._trend import EntropyTrend, entropy_trend
 
 __all__ = [
     "ESS",

@@ -1,21 +1,19 @@
-"""Whether a training curve has moved by more than its own autocorrelated noise."""
+"""Whether a training curve has moved by more than its own noise, and if so where and how far."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import signal, special
+from scipy import ndimage, special
 from torch import Tensor
 
+from polgrad.diagnostics import _held
+from polgrad.diagnostics._change import SHORTEST_DIP, chance
 from polgrad.diagnostics._common import NOT_ENOUGH, Array, Result, check_alpha, figures, p_value
 
-_FEWEST = 20
-_EDGE = 5  # a new level must last this many steps, so that one wild batch is not a change
-_MAX_MEMORY = 0.95  # noise with a longer memory than this is a trend, for our purposes
-_DECAYS = (0.0, 0.3, 0.55, 0.75)
-# Fitting a memory from few steps inflates the statistic. These two were set by simulation.
-_INFLATION, _MAX_INFLATION = 8.0, 0.7
+FEWEST = 20
+_EDGE = _held.SHORTEST_LEVEL
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,20 +28,24 @@ class EntropyTrend(Result):
     changepoint: int | None = None
     """With an alarm, the index that best splits the series in two: the first of the new level."""
     shift: float = math.nan
-    """The mean after the best split, minus the mean before it."""
+    """The level after the best split, minus the level before it. Levels are trimmed means."""
     slope: float = math.nan
-    """The least-squares change per step."""
+    """The least-squares change per step, with spikes left out."""
     slope_low: float = math.nan
     """With ``slope_high``, the slope's ``1 - alpha`` confidence interval."""
     slope_high: float = math.nan
+    recovery: int | None = None
+    """With an alarm, the index at which the series came back, if it did."""
 
     def __str__(self) -> str:
         if math.isnan(self.p_value):
-            return f"{NOT_ENOUGH}: a trend takes {_FEWEST} steps, and there are {self.steps}."
+            return f"{NOT_ENOUGH}: a trend takes {FEWEST} steps, and there are {self.steps}."
         verdict = f"No clear change in {self.steps} steps"
         if self.alarm:
             verb = "fell" if self.shift < 0 else "rose"
             verdict = f"Entropy {verb} by {figures(abs(self.shift))} around step {self.changepoint}"
+            if self.recovery is not None:
+                verdict += f", and came back around step {self.recovery}"
         return (
             f"{verdict} ({p_value(self.p_value)}). The slope is {figures(self.slope)} a step, "
             f"between {figures(self.slope_low)} and {figures(self.slope_high)}."
@@ -54,68 +56,63 @@ def entropy_trend(series: Sequence[float] | Array | Tensor, alpha: float = 0.05)
     r"""Test whether a series, with one entropy for each training step, has left its level.
 
     The null hypothesis is noise with a memory, :math:`x_t = c + \phi x_{t-1} + e_t` with
-    :math:`\phi \le 0.95`, seen through independent jitter. The alternative adds a step or a slope
-    to :math:`c`. The false-alarm rate ``alpha`` is approximate, and for one look: to ask after
-    every step, use :class:`EntropyMonitor`.
-    It takes 20 values. Non-finite ones are skipped, and keep their place in the indices.
+    :math:`\phi \le 0.95`, seen through independent jitter. It may be skewed or spiky. The
+    alternative adds to :math:`c` a step, a ramp, or a dip of at least 15 steps. A value that is
+    repeated counts once. If that leaves too few to measure the noise, a heuristic takes it to be
+    7% of the level.
+
+    The false-alarm rate ``alpha`` is approximate, and for one look: to ask after every step, use
+    :class:`EntropyMonitor`. It takes 20 values. Non-finite ones are skipped, and keep their place
+    in the indices.
     """
     check_alpha(alpha)
-    values = _read("series", series, 1)
+    values = read_series("series", series, 1)
     at = np.flatnonzero(np.isfinite(values))
-    n = len(at)
-    if n < _FEWEST:
-        return EntropyTrend(n)
-    x = values[at]
-    if x.max() - x.min() <= 4e-7 * np.abs(x).max():  # constant, to float32 rounding
-        return EntropyTrend(n, False, 1.0, None, 0.0, 0.0, 0.0, 0.0)
-    scale = np.abs(x).max()
-    x = x / scale - (x / scale).mean()
+    return look(values[at], at, alpha, once=True)
 
-    # Each direction of time takes one shape for noise dying away: a decay, or a late plunge.
-    p = min(_test(x), _test(x[::-1]))
-    split = 1 + int(np.abs(_contrasts(x)[:-1]).argmax())
-    slope, reach = _slope(x, at, alpha)
+
+def look(
+    x: Array, at: Array, alpha: float, *, once: bool, by_size: bool = True, width: int = 1
+) -> EntropyTrend:
+    """Test the finite values ``x`` of steps ``at``, ``once`` or as one of many looks.
+
+    Many looks see every burst and every dip while it is the newest thing in the series. So they
+    wait twice as long before they believe in a new level, and need no search for dips.
+    ``by_size`` allows the heuristic for held series. Each value is a mean of ``width`` steps.
+    """
+    n, lasting = len(x), _EDGE if once else 2 * _EDGE
+    if n < FEWEST:
+        return EntropyTrend(n)
+    scale = np.abs(x).max()
+    if x.max() - x.min() <= _held.ROUNDING * scale:
+        return EntropyTrend(n, False, 1.0, None, 0.0, 0.0, 0.0, 0.0)
+    x = x / scale
+    calm, bounded = _without_spikes(x)
+    dip = _best_dip(bounded) if once else None
+    p = _chance(x, lasting, dip, width)
+    if by_size:
+        p = min(p, _held.chance_by_size(x, lasting, once=once))
+
+    start, stop = _best_split(bounded, lasting), n
+    if dip is not None and _contrast(bounded, *dip) > 1.25 * _contrast(bounded, start, stop):
+        start, stop = dip
+    slope, reach = _slope(calm - calm.mean(), at, alpha)
+    alarm = p <= alpha
     return EntropyTrend(
         steps=n,
-        alarm=p <= alpha,
+        alarm=alarm,
         p_value=p,
-        changepoint=int(at[split]) if p <= alpha else None,
-        shift=float(scale * (x[split:].mean() - x[:split].mean())),
+        changepoint=int(at[start]) if alarm else None,
+        shift=float(scale * (level(x[start:stop]) - level(x[:start]))),
         slope=float(scale * slope),
         slope_low=float(scale * (slope - reach)),
         slope_high=float(scale * (slope + reach)),
+        recovery=int(at[stop]) if alarm and stop < n else None,
     )
 
 
-class EntropyMonitor:
-    r"""Watches a run, with a chance of at most ``alpha`` of any false alarm, however long it is.
-
-    At steps :math:`n = 20, 25, \dots` it runs :func:`entropy_trend` on the history at the level
-    :math:`\alpha\,(\sqrt{20/n} - \sqrt{20/(n+5)})`. These levels add up to :math:`\alpha`.
-    An alarm stays on: start a new monitor to watch from the new level.
-    """
-
-    def __init__(self, alpha: float = 0.05) -> None:
-        check_alpha(alpha)
-        self._alpha = alpha
-        self._history: list[float] = []
-        self._trend = EntropyTrend(0)
-
-    def update(self, entropy: float | Tensor) -> EntropyTrend:
-        """Add one step's entropy, and return the latest test, or the one that raised the alarm."""
-        value = float(_read("entropy", entropy, 0))
-        if not self._trend.alarm:
-            self._history.append(value)
-            n = len(self._history)
-            if n < _FEWEST:
-                self._trend = entropy_trend(self._history)
-            elif n % _EDGE == 0:
-                spent = math.sqrt(_FEWEST / n) - math.sqrt(_FEWEST / (n + _EDGE))
-                self._trend = entropy_trend(self._history, self._alpha * spent)
-        return self._trend
-
-
-def _read(name: str, values: object, ndim: int) -> Array:
+def read_series(name: str, values: object, ndim: int) -> Array:
+    """A number (``ndim`` 0) or a series of them (1), as float64."""
     advice = "pass one number for each step" if ndim else "pass one number"
     if isinstance(values, Tensor):
         values = values.tolist()
@@ -130,43 +127,64 @@ def _read(name: str, values: object, ndim: int) -> Array:
     return x
 
 
-def _contrasts(x: Array, edge: int = 1) -> Array:
-    """Centred series (the last axis) projected on a unit step at each split, then a unit slope."""
-    n = x.shape[-1]
-    k, t = np.arange(edge, n - edge + 1), np.arange(n) - (n - 1) / 2
-    steps = x.cumsum(-1)[..., k - 1] / np.sqrt(k * (n - k) / n)
-    return np.concatenate([steps, x @ t[:, None] / math.sqrt(t @ t)], -1)
+def level(x: Array) -> float:
+    """The mean of the middle half."""
+    return float(np.sort(x)[len(x) // 4 : len(x) - len(x) // 4].mean())
 
 
-def _smoothed(x: Array, decay: float) -> Array:
-    """The exponential moving sum of ``x``, started from the mean of its first few values."""
-    start = x[: round(1 / (1 - decay))].mean() * decay / (1 - decay)
-    smooth: Array = signal.lfilter([1], [1, -decay], x, zi=[start])[0]
-    return smooth
+def _chance(x: Array, lasting: int, dip: tuple[int, int] | None, width: int) -> float:
+    """The p-value of ``x``, with each held value counted once."""
+    kept = _held.readings(x)
+    m = len(kept)
+    if dip is not None:
+        start, stop = kept.searchsorted(dip).tolist()
+        dip = (start, stop) if min(start, stop - start, m - stop) >= 3 else None
+    return chance(x[kept], max(3, math.ceil(lasting * m / len(x))), dip, width)
 
 
-def _test(x: Array) -> float:
-    """The p-value of the best step or slope, from how much it shrinks the prediction errors."""
-    # Jitter on top of a slow drift hides the drift's memory, and the right smoothing removes it.
-    y = np.stack([_smoothed(x, decay) for decay in _DECAYS])
-    now, before = (z - z.mean(-1, keepdims=True) for z in (y[:, 1:], y[:, :-1]))
-    a, b = _contrasts(now, _EDGE), _contrasts(before, _EDGE)
-    totals = [(u * v).sum(-1, keepdims=True) for u, v in ((now, now), (now, before), (before,) * 2)]
-    tiny = 1e-12 * (x @ x)
+def _without_spikes(x: Array) -> tuple[Array, Array]:
+    """``x`` with its running median in place of spikes, and ``x`` clipped to the median's range."""
+    median = ndimage.median_filter(x, 4 * _EDGE - 1, mode="reflect")
+    low, high = median.min(), median.max()
+    bounded = x.clip(low, high)
+    usual = np.sort(np.abs(x - median))[3 * len(x) // 4]
+    return np.where(np.abs(x - bounded) > high - low + 5 * usual, median, x), bounded
 
-    def fit(aa: Array, ab: Array, bb: Array) -> tuple[float, float]:
-        phi = np.clip(ab / np.maximum(bb, tiny), -_MAX_MEMORY, _MAX_MEMORY)
-        squares = aa - 2 * phi * ab + phi * phi * bb
-        return max(squares.min(), tiny), float(phi.flat[squares.argmin()])
 
-    null, _ = fit(*totals)
-    best, phi = fit(totals[0] - a * a, totals[1] - a * b, totals[2] - b * b)
-    n = len(x) - 1
-    k = np.arange(_EDGE, n - _EDGE)
-    path = np.arccos(np.sqrt(k * (n - k - 1) / ((k + 1) * (n - k)))).sum()  # the price of searching
-    memory = max(1.0, (1 + phi) / (1 - phi))
-    freedom = (n - 5) / (1 + min(_INFLATION * memory / n, _MAX_INFLATION))
-    return min(1.0, float((1 + path / math.pi) * (best / null) ** (freedom / 2)))
+def _contrast(x: Array, start: int, stop: int) -> float:
+    """The size of the projection of ``x`` on a unit change from ``start`` up to ``stop``."""
+    n, size = len(x), stop - start
+    return abs(float(x[start:stop].sum() - size * x.mean())) / math.sqrt(size * (n - size) / n)
+
+
+def _best_split(x: Array, lasting: int) -> int:
+    n = len(x)
+    k = np.arange(1, n - lasting + 1)
+    return int(k[((x - x.mean()).cumsum()[k - 1] ** 2 / (k * (n - k))).argmax()])
+
+
+def _best_dip(x: Array) -> tuple[int, int] | None:
+    """The inner stretch that differs most from the rest, in either direction."""
+    n = len(x)
+    if n < SHORTEST_DIP + 2 * _EDGE:
+        return None
+    sums = np.append(0, (x - x.mean()).cumsum())
+
+    def best(start: Array | int, stop: Array | int) -> tuple[float, int]:
+        size = stop - start
+        scores = (sums[stop] - sums[start]) ** 2 / (size * (n - size))
+        return scores.max(), int(scores.argmax())
+
+    # Try lengths that double, and then move each end in turn to its best place.
+    found, size = [], SHORTEST_DIP
+    while size <= n - 2 * _EDGE:
+        starts = np.arange(_EDGE, n - _EDGE - size + 1)
+        score, i = best(starts, starts + size)
+        found.append((score, _EDGE + i, size))
+        size *= 2
+    _, start, size = max(found)
+    stop = start + SHORTEST_DIP + best(start, np.arange(start + SHORTEST_DIP, n - _EDGE + 1))[1]
+    return _EDGE + best(np.arange(_EDGE, stop - SHORTEST_DIP + 1), stop)[1], stop
 
 
 def _slope(x: Array, at: Array, alpha: float) -> tuple[float, float]:
