@@ -8,6 +8,8 @@ from polgrad._tensors import live_tokens
 from polgrad.aggregation import Totals, _denominators, batch_totals
 
 _ROUNDING = 1e-3  # a log-probability or an entropy may land this far on the wrong side of 0
+_CONTINUOUS = "for the densities of continuous actions, pass continuous=True"
+_MANY = 48
 
 
 def check_batch(
@@ -20,6 +22,7 @@ def check_batch(
     rollout_logprobs: Tensor | None = None,
     entropies: Tensor | None = None,
     totals: Totals | None = None,
+    continuous: bool = False,
 ) -> None:
     """Raise a ``ValueError`` that names the first bad value in a batch, with its position.
 
@@ -27,7 +30,12 @@ def check_batch(
     tokens, every stream must be finite, log-probabilities at most 0 and entropies at least 0.
     ``totals`` must cover this batch. Reading values waits for the device, so call it when a
     loss looks wrong rather than at every step.
+
+    With ``continuous=True`` the streams are log-densities and differential entropies, of either
+    sign. A stream is still taken for probabilities if it has 48 or more live values, which vary
+    widely and all lie between 0 and 1.
     """
+    _checks.flag("continuous", continuous)
     shape = _checks.ranked("logprobs", logprobs, "[B, T]").shape
     mask = _checks.shaped("response_mask", response_mask, shape)
     _refuse("response_mask", mask, (mask != 0) & (mask != 1), "pass 0 or 1")
@@ -45,15 +53,22 @@ def check_batch(
         ("ref_logprobs", ref_logprobs),
         ("rollout_logprobs", rollout_logprobs),
     ):
-        if stream is not None:
-            positive = _checks.shaped(name, stream, shape) > _ROUNDING
-            check(name, stream, positive, "pass log-probabilities, not logits or probabilities")
+        if stream is None:
+            continue
+        positive = _checks.shaped(name, stream, shape) > _ROUNDING
+        if not continuous:
+            advice = f"pass log-probabilities, not logits or probabilities; {_CONTINUOUS}"
+            check(name, stream, positive, advice)
+        else:
+            advice = "every live value is between 0 and 1, so pass their logarithms"
+            check(name, stream, positive & _like_probabilities(stream, live), advice)
     if advantages is not None:
         rows = shape[0]
         check("advantages", _checks.shaped("advantages", advantages, [rows], [rows, 1], shape))
     if entropies is not None:
         negative = _checks.shaped("entropies", entropies, shape) < -_ROUNDING
-        check("entropies", entropies, negative, "pass entropies, which are at least 0")
+        advice = f"pass entropies, which are at least 0; {_CONTINUOUS}"
+        check("entropies", entropies, None if continuous else negative, advice)
     if totals is not None:
         _denominators(live.float(), totals)
         for name, given, own in zip(Totals._fields, totals[:2], batch_totals(live)[:2]):
@@ -62,6 +77,12 @@ def check_batch(
                     f"totals counts {int(given)} {name}, but this batch alone has {int(own)}; "
                     "pass batch_totals of the whole optimiser step's mask"
                 )
+
+
+def _like_probabilities(x: Tensor, live: Tensor) -> bool:
+    """Whether many live values spread over 0 to 1, with no tail below as log-densities have."""
+    x = x.detach()[live]
+    return len(x) >= _MANY and 0 <= 2 * float(x.amin()) < float(x.amax()) <= 1 + _ROUNDING
 
 
 def _refuse(name: str, stream: Tensor, bad: Tensor, advice: str) -> None:

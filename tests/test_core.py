@@ -187,3 +187,29 @@ def test_weights_are_the_same_whatever_the_callers_gradient_mode(preset, draw, r
         weights = preset.weights(batch.logprobs, **batch.streams)
     batch = draw()
     torch.testing.assert_close(weights, -run(preset, batch.logprobs, **batch.streams)[1])
+
+
+def test_check_batch_takes_densities_once_they_are_declared():
+    z, mask = torch.randn(8, 16, generator=torch.Generator().manual_seed(0)), torch.ones(8, 16)
+    for scale in (0.01, 0.1, 0.15, 0.3, 1.0):
+        policy = torch.distributions.Normal(0 * mask, scale)
+        given = {"response_mask": mask, "entropies": policy.entropy(), "continuous": True}
+        polgrad.check_batch(policy.log_prob(scale * z), **given)
+        polgrad.check_batch(policy.log_prob(policy.mean), **given)
+    with pytest.raises(ValueError, match="not logits or probabilities.*continuous=True"):
+        polgrad.check_batch(mask, response_mask=mask)
+    with pytest.raises(ValueError, match="entropies.*continuous=True"):
+        polgrad.check_batch(-mask, response_mask=mask, entropies=-mask)
+    with pytest.raises(ValueError, match="finite"):
+        polgrad.check_batch(mask / 0, response_mask=mask, continuous=True)
+    with pytest.raises(TypeError, match="continuous got"):
+        polgrad.check_batch(mask, response_mask=mask, continuous="no")
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_check_batch_refuses_probabilities_whatever_the_actions(continuous):
+    p = torch.rand(8, 16, generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(16) < 12).expand(8, 16)
+    given = {"old_logprobs": p.masked_fill(~mask, -5), "response_mask": mask}
+    with pytest.raises(ValueError, match=r"old_logprobs\[0, 0\].*pass .*log"):
+        polgrad.check_batch(p.log(), continuous=continuous, **given)

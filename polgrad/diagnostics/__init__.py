@@ -3,6 +3,11 @@
 An ``alarm`` comes from a test with a stated false-alarm rate. Any other threshold is labelled a
 heuristic. A wrong shape raises, but no value does: a statistic that the data cannot support is
 NaN, raises no alarm, and prints as "not enough data". Nothing here touches the autograd graph.
+
+A live token at which a stream is not finite is never dropped in silence. The results of
+:func:`mismatch`, :func:`ess`, :func:`clip_report` and :func:`token_entropy` count it in
+``ruled_out`` if a log-probability is ``-inf`` there, and otherwise in ``invalid``. Their text ends
+with a ``caveat`` that names the stream and the first position.
 """
 
 try:

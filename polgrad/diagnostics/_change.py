@@ -37,12 +37,13 @@ def chance(x: Array, edge: int, dip: tuple[int, int] | None, width: int = 1) -> 
     y = np.stack([_smoothed(y, decay) for decay in decays], 2)
     # The axes are now: ranks or values, forwards or backwards, smoothing, and time.
     now, before = (z - z.mean(-1, keepdims=True) for z in (y[..., 1:], y[..., :-1]))
-    totals = [(u * v).sum(-1)[..., None] for u, v in ((now, now), (now, before), (before, before))]
-    null = _fit(*totals, limits)[0].min((-2, -1))
+    pairs = (now, now), (now, before), (before, before)
+    aa, ab, bb = ((u * v).sum(-1, keepdims=True) for u, v in pairs)
+    null = _fit(aa, ab, bb, limits)[0].min((-2, -1))
 
     changes = _Changes(n, edge, dip)
     a, b = changes.project(now), changes.project(before)
-    squares, phi = _fit(totals[0] - a * a, totals[1] - a * b, totals[2] - b * b, limits)
+    squares, phi = _fit(aa - a * a, ab - a * b, bb - b * b, limits)
     priced = squares * changes.price ** (2 / n)
 
     p = 1.0

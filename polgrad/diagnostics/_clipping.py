@@ -11,11 +11,11 @@ from polgrad import _streams, surrogates
 from polgrad._tensors import with_gradients
 from polgrad.advantages._groups import Groups, Labels
 from polgrad.core import Algorithm, require_algorithm
-from polgrad.diagnostics._common import NOT_ENOUGH, Result, percent
+from polgrad.diagnostics._common import NOT_ENOUGH, TokenResult, moderate, not_finite, percent, read
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ClipReport(Result):
+class ClipReport(TokenResult):
     """The result of :func:`clip_report`. Masks are ``[B, T]`` bools, and false where masked."""
 
     tokens: int
@@ -33,6 +33,8 @@ class ClipReport(Result):
     quadrants: dict[str, float]
     """Shares of tokens outside the band, by the advantage's sign: ``positive_above``,
     ``positive_below``, ``negative_above`` and ``negative_below``."""
+    no_signal: bool = False
+    """Whether every live token's advantage is 0. A stabiliser may still give them a gradient."""
 
     @property
     def shares(self) -> dict[str, float]:
@@ -44,13 +46,15 @@ class ClipReport(Result):
         """The shares and the quadrants."""
         return {**self.shares, **self.quadrants} if self.tokens else {}
 
-    def __str__(self) -> str:
+    def _statistics(self) -> str:
         if not self.tokens:
             return f"{NOT_ENOUGH}: there is no token."
         shares = self.shares
         silent = shares.pop("silent")
+        if self.no_signal and silent < 1:
+            return "Every advantage is 0, so no gradient comes from the rewards."
         if not silent:
-            return "Every token gets a policy gradient."
+            return "No token is silent." if self.caveat else "Every token gets a policy gradient."
         causes = [f"{percent(x)} {name.replace('_', ' ')}" for name, x in shares.items() if x]
         return f"{percent(silent)} of tokens get no policy gradient: {', '.join(causes)}."
 
@@ -102,7 +106,17 @@ def clip_report(
     n = int(live.count_nonzero())
     quadrants = {f"{a}_{b}": _share(signs[a] & sides[b], n) for a in signs for b in sides}
     band = (math.exp(low), math.exp(high) if high < 700 else math.inf)
-    return ClipReport(n, silent, zero_advantage, corrected_away, clipped, weights, band, quadrants)
+    sources = {"log_ratio": "old_logprobs", "rollout_log_ratio": "rollout_logprobs"}
+    names = ["logprobs", *(sources[k] for k in policy._inputs() if k in sources)]
+    lost = _lost(live, {name: given[name] for name in names})
+    masks = silent, zero_advantage, corrected_away, clipped
+    return ClipReport(n, *masks, weights, band, quadrants, all_zero(s["advantages"], live), **lost)
+
+
+def all_zero(advantages: Tensor, live: Tensor) -> bool:
+    """Whether there are live tokens, and every one has an advantage of 0."""
+    paid = advantages[:, None] != 0 if advantages.ndim == 1 else advantages != 0
+    return bool(live.any()) and not (live & _spread(paid, live)).any()
 
 
 def tied_groups(
@@ -123,6 +137,12 @@ def _weights(algo: Algorithm, given: dict[str, Any]) -> Tensor:
     # Logging code often runs in inference mode, whose tensors autograd accepts only as copies.
     copies = {k: x.clone() for k, x in given.items() if torch.is_tensor(x) and x.is_inference()}
     return algo.weights(**given | copies)
+
+
+def _lost(live: Tensor, streams: dict[str, Any]) -> dict[str, Any]:
+    if all(moderate(x.detach()) for x in streams.values()):  # which saves masking them
+        return {}
+    return not_finite(live, read(live, **streams)[0], **streams)
 
 
 def _log_band(surrogate: object) -> tuple[float, float]:

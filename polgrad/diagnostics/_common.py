@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polgrad import _checks
-from polgrad._tensors import live_tokens, masked, numeric, working_dtype
+from polgrad._tensors import floating, live_tokens, masked, numeric, working_dtype
 from polgrad.advantages._groups import Labels, group_index
 
 Array = NDArray[Any]
@@ -36,6 +36,48 @@ class Result:
         values = {field.name: getattr(self, field.name) for field in fields}
         numbers = {name: float(x) for name, x in values.items() if isinstance(x, int | float)}
         return {name: x for name, x in numbers.items() if math.isfinite(x)}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class TokenResult(Result):
+    """A result that also reports the live tokens at which a stream is not finite."""
+
+    ruled_out: int = 0
+    """The number of live tokens to which some stream gives a probability of 0."""
+    invalid: int = 0
+    """The number of other live tokens at which some stream is not finite."""
+    caveat: str = ""
+    """Which streams those are, and where."""
+
+    def __str__(self) -> str:
+        return f"{self._statistics()} {self.caveat}".rstrip()
+
+    def _statistics(self) -> str:
+        raise NotImplementedError
+
+
+def not_finite(response_mask: Tensor, finite: Tensor, **streams: Tensor) -> dict[str, Any]:
+    """The fields of a :class:`TokenResult`, from the tokens that :func:`read` found ``finite``."""
+    lost = live_tokens(response_mask) & ~finite
+    if not lost.any():
+        return {}
+    ruled_out, sentences = torch.zeros_like(lost), []
+    for name, x in streams.items():
+        zero = lost & rules_out(x) & name.endswith("logprobs")
+        other = lost & ~zero & ~(floating(x).abs() < HUGE)
+        ruled_out |= zero
+        for fault, bad in (("rules out", zero), ("is not finite at", other)):
+            if len(at := bad.nonzero()):
+                sentences.append(
+                    f"`{name}` {fault} {len(at):,} of the live tokens, first at {at[0].tolist()}."
+                )
+    n = int(ruled_out.sum())
+    return {"ruled_out": n, "invalid": int(lost.sum()) - n, "caveat": " ".join(sentences)}
+
+
+def rules_out(logprobs: Tensor) -> Tensor:
+    """Where a log-probability stands for a probability of 0."""
+    return floating(logprobs.detach()) <= -HUGE
 
 
 def read(response_mask: Tensor, **streams: Tensor) -> tuple[Tensor, list[Tensor]]:

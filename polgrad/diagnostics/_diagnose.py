@@ -1,5 +1,6 @@
 """One call that runs every diagnostic that a batch's tensors allow."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -11,10 +12,10 @@ from polgrad.advantages._groups import Labels
 from polgrad.advantages._rewards import read_rewards
 from polgrad.core import Algorithm, require_algorithm
 from polgrad.diagnostics import _findings
-from polgrad.diagnostics._clipping import clip_report, tied_groups
-from polgrad.diagnostics._common import array, count, read
+from polgrad.diagnostics._clipping import all_zero, clip_report, tied_groups
+from polgrad.diagnostics._common import array, count, not_finite, read
 from polgrad.diagnostics._entropy import token_entropy
-from polgrad.diagnostics._ess import log_ratios, summarise
+from polgrad.diagnostics._ess import log_ratios, summarise, token_log_ratios
 from polgrad.diagnostics._length import length_bias
 from polgrad.diagnostics._mismatch import mismatch
 from polgrad.diagnostics._report import Report
@@ -37,24 +38,31 @@ def diagnose(
     group_size: int | None = None,
     group_ids: Labels | None = None,
     algo: Algorithm | None = None,
+    continuous: bool = False,
 ) -> Report:
     """Run every diagnostic that the given tensors allow. Print the result, plot it or log it.
 
     The tensors are those of :meth:`polgrad.Algorithm.loss` and ``advantages``. Without
     ``old_logprobs`` the batch is taken to be on-policy. Without ``algo`` it is taken to be GRPO's.
-    Without ``advantages``, they are computed from ``rewards`` where possible.
+    Without ``advantages``, they are computed from ``rewards`` where possible. For continuous
+    actions pass ``continuous=True``: log-densities may be positive, and their entropy has no floor.
 
     The two tests, for a systematic engine gap and for length bias, each run at the 1% level.
     Warnings are heuristics:
 
     - **ratios:** an effective sample size under 90% of tokens, or under 50% of responses if
-      ``algo`` weighs whole responses; or a mean ratio whose log is beyond ±0.2;
-    - **engine:** a KL over 0.01 a token, or a gap over 5 nats;
-    - **clipping:** over 20% of tokens clipped or corrected away, or no gradient at all;
+      ``algo`` weighs whole responses; or a mean ratio whose log is beyond ±0.2; or a live token
+      that either policy rules out;
+    - **engine:** a KL over 0.01 a token, a gap over 5 nats, or a live token that either side
+      rules out;
+    - **clipping:** over 20% of tokens clipped or corrected away, no gradient at all, or no
+      advantage other than 0;
     - **ties:** over half of the groups tied;
     - **entropy:** under 0.05 nats a token. A trend takes a run: see :class:`EntropyMonitor`;
-    - **values:** a live value that is not finite, or a positive log-probability.
+    - **values:** a live value that is not finite, or a positive log-probability. With
+      ``continuous=True``, a stream that :func:`polgrad.check_batch` would take for probabilities.
     """
+    _checks.flag("continuous", continuous)
     rows, _ = shape = _checks.ranked("logprobs", logprobs, "[B, T]").shape
     live = live_tokens(_checks.shaped("response_mask", response_mask, shape))
     optional = {
@@ -68,7 +76,7 @@ def diagnose(
     if advantages is not None:
         advantages = _checks.shaped("advantages", advantages, [rows], [rows, 1], shape).detach()
         s["advantages"] = advantages[:, None] if advantages.ndim == 1 else advantages
-    findings = _findings.values(live, s)
+    findings = _findings.values(live, s, continuous=continuous)
     old = s.setdefault("old_logprobs", logprobs)
     grouped = group_size is not None or group_ids is not None
     groups: dict[str, Any] = {"group_size": group_size, "group_ids": group_ids}
@@ -80,10 +88,9 @@ def diagnose(
 
     token_ess = response_ess = gap = clipping = bias = weight_bias = None
     if old_logprobs is not None:
-        finite, (new, was) = read(live, logprobs=logprobs, old_logprobs=old)
-        d = new - was
+        d, finite, lost = token_log_ratios(logprobs, old, live)
         each = {per: log_ratios(d, finite, per) for per in ("token", "response")}
-        token_ess, response_ess = (summarise(x, per) for per, x in each.items())
+        token_ess, response_ess = (summarise(x, per, lost) for per, x in each.items())
         whole = used.ratio is ratios.product
         findings.append(_findings.ratios(token_ess, response_ess, whole_responses=whole))
         by_row["log_ratio"] = array(each["response"])
@@ -108,6 +115,8 @@ def diagnose(
         weight_bias = length_bias(mass / mass[live.any(-1)].mean(), response_mask=live, **groups)
         if algo is None:
             notes.append("With no `algo`, clipping is that of GRPO.")
+    elif advantages is not None and all_zero(advantages, live):
+        findings.append(_findings.no_signal())
     if scores is not None and grouped:
         numbers["tied_groups"] = tied_groups(scores, **groups)
         findings.append(_findings.ties(numbers["tied_groups"]))
@@ -123,14 +132,19 @@ def diagnose(
         if not grouped:
             notes.append("With no groups, responses count as independent.")
 
-    sampler = s.get("rollout_logprobs", old)
-    entropy = token_entropy(sampler, response_mask=live, entropies=entropies, **groups)
-    findings.append(_findings.entropy(entropy))
+    sampler = next(x for x in ("rollout_logprobs", "old_logprobs") if x in s)
+    entropy = token_entropy(s[sampler], response_mask=live, entropies=entropies, **groups)
+    if optional[sampler] is not None:
+        caveat = entropy.caveat.replace("`logprobs`", f"`{sampler}`")
+        entropy = dataclasses.replace(entropy, caveat=caveat)
+    findings.append(_findings.entropy(entropy, continuous=continuous))
     if ref_logprobs is not None:
-        finite, (own, ref) = read(live, old_logprobs=old, ref_logprobs=ref_logprobs)
+        pair = {"old_logprobs": old, "ref_logprobs": ref_logprobs}
+        finite, (own, ref) = read(live, **pair)
         x = ref - own
         numbers["reference_kl"] = float((x.expm1() - x).sum() / finite.count_nonzero())
-        findings.append(_findings.reference(numbers["reference_kl"]))
+        caveat = not_finite(live, finite, **pair).get("caveat", "")
+        findings.append(_findings.reference(numbers["reference_kl"], caveat))
 
     skipped = {
         "ratios (`old_logprobs`)": token_ess,

@@ -7,11 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from polgrad.advantages._groups import Labels
-from polgrad.diagnostics._common import NOT_ENOUGH, Result, array, clusters, count, read
+from polgrad.diagnostics import _common
+from polgrad.diagnostics._common import NOT_ENOUGH, TokenResult, array, clusters, count, read
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TokenEntropy(Result):
+class TokenEntropy(TokenResult):
     """The result of :func:`token_entropy`, in nats a token."""
 
     mean: float
@@ -22,7 +23,7 @@ class TokenEntropy(Result):
     per_response: Tensor
     """Each response's mean, ``[B]``. An empty one has NaN."""
 
-    def __str__(self) -> str:
+    def _statistics(self) -> str:
         if math.isnan(self.mean):
             return f"{NOT_ENOUGH}: there is no token."
         error = "" if math.isnan(self.standard_error) else f" ± {self.standard_error:.3f}"
@@ -41,7 +42,7 @@ def token_entropy(
     r"""The mean of ``entropies`` over a batch's tokens, or failing that the mean of :math:`-\ell`.
 
     The second estimates the first only if ``logprobs`` belong to the policy that drew the tokens.
-    Non-finite tokens are left out.
+    Non-finite tokens are left out, and reported.
     """
     stream = {"logprobs": logprobs} if entropies is None else {"entropies": entropies}
     live, (x,) = read(response_mask, **stream)
@@ -52,4 +53,5 @@ def token_entropy(
     k, error = np.count_nonzero(tokens), math.nan
     if k > 1:
         error = math.sqrt(k / (k - 1) * np.square(sums - mean * tokens).sum()) / tokens.sum()
-    return TokenEntropy(mean, float(error), entropies is not None, rows / rows.new_tensor(lengths))
+    each, lost = rows / rows.new_tensor(lengths), _common.not_finite(response_mask, live, **stream)
+    return TokenEntropy(mean, float(error), entropies is not None, each, **lost)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,13 +10,15 @@ from scipy import special
 from torch import Tensor
 
 from polgrad import _checks
-from polgrad.diagnostics._common import NOT_ENOUGH, Result, figures, packed, percent, read
+from polgrad._tensors import live_tokens
+from polgrad.diagnostics import _common
+from polgrad.diagnostics._common import NOT_ENOUGH, TokenResult, figures, packed, percent
 
 _DRAWS = 199  # a further draw falls below the 5th, or above the 195th, 5% of the time
 
 
 @dataclass(frozen=True, repr=False)
-class ESS(Result):
+class ESS(TokenResult):
     """The result of :func:`ess`."""
 
     per: str
@@ -34,14 +37,15 @@ class ESS(Result):
     log_mean_ratio: float = math.nan
     """The log of the mean ratio. It should be near 0, and ``size`` is blind to it."""
     log_mean: float = math.nan
-    """The mean of the log-ratios, followed by their standard deviation and extremes."""
+    """The mean of the finite log-ratios, followed by their standard deviation and extremes."""
     log_std: float = math.nan
     log_min: float = math.nan
     log_max: float = math.nan
 
-    def __str__(self) -> str:
+    def _statistics(self) -> str:
         if math.isnan(self.size):
-            return f"{NOT_ENOUGH}: it takes two {self.per}s."
+            why = f"it takes two {self.per}s" if self.count < 2 else "every ratio is 0"
+            return f"{NOT_ENOUGH}: {why}."
         worth = f"{self.count:,} {self.per}s are worth {self.size:,.1f} ({percent(self.share)})."
         return (
             f"{worth} Log-normal ratios with the same spread, {figures(self.log_std)}, would "
@@ -55,12 +59,26 @@ def ess(
     r"""The effective sample size :math:`(\sum r)^2 / \sum r^2` of a batch's ratios.
 
     With ``per="response"``, each is the product of a response's token ratios. With
-    ``per="token"``, the batch's tokens are pooled. Empty rows and non-finite tokens are left out.
+    ``per="token"``, the batch's tokens are pooled. Empty rows are left out. A token that
+    ``logprobs`` alone rules out has a ratio of 0, and so has its response. Any other non-finite
+    token is left out. Both kinds are reported.
     """
     if per not in ("response", "token"):
         raise ValueError(f"per got {per!r}; pass 'response' or 'token'")
-    live, (new, old) = read(response_mask, logprobs=logprobs, old_logprobs=old_logprobs)
-    return summarise(log_ratios(new - old, live, per), per)
+    d, live, lost = token_log_ratios(logprobs, old_logprobs, response_mask)
+    return summarise(log_ratios(d, live, per), per, lost)
+
+
+def token_log_ratios(
+    logprobs: Tensor, old_logprobs: Tensor, response_mask: Tensor
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The log-ratios, the live tokens whose ratio is finite, and a report of non-finite values."""
+    streams = {"logprobs": logprobs, "old_logprobs": old_logprobs}
+    live, (new, old) = _common.read(response_mask, **streams)
+    if not (lost := _common.not_finite(response_mask, live, **streams)):
+        return new - old, live, lost
+    zero = _common.rules_out(logprobs) & _common.read(response_mask, old_logprobs=old_logprobs)[0]
+    return (new - old).masked_fill(zero, -torch.inf), live | zero, lost
 
 
 def log_ratios(d: Tensor, live: Tensor, per: str) -> Tensor:
@@ -68,11 +86,12 @@ def log_ratios(d: Tensor, live: Tensor, per: str) -> Tensor:
     return packed(d, live) if per == "token" else d.sum(-1)[live.any(-1)]
 
 
-def summarise(d: Tensor, per: str) -> ESS:
+def summarise(d: Tensor, per: str, lost: dict[str, Any]) -> ESS:
     n = len(d)
-    if n < 2:
-        return ESS(per, n)
-    size, spread = min(float(_size(d)), n), float(d.std())
+    d = d[d.isfinite()] if lost else d  # a ratio of 0 adds to the count, and to no sum
+    if n < 2 or not len(d):
+        return ESS(per, n, **lost)
+    size, spread = min(float(_size(d)), n), float(d.std()) if len(d) > 1 else 0.0
     low, median, high = _reference(n, spread)
     return ESS(
         per=per,
@@ -87,6 +106,7 @@ def summarise(d: Tensor, per: str) -> ESS:
         log_std=spread,
         log_min=float(d.min()),
         log_max=float(d.max()),
+        **lost,
     )
 
 
@@ -95,14 +115,17 @@ def sliding_ess(
 ) -> Tensor:
     """The per-response share of :func:`ess` in each ``window`` of rows, ``stride`` rows apart.
 
-    A window with fewer than two responses gives NaN. A batch shorter than one gives no entries.
+    A window with fewer than two responses gives NaN, and so does one with a token whose ratio
+    is infinite or undefined. A batch shorter than one window gives no entries.
     """
     _checks.count("window", window, at_least=2)
     _checks.count("stride", stride)
-    live, (new, old) = read(response_mask, logprobs=logprobs, old_logprobs=old_logprobs)
+    d, known, _ = token_log_ratios(logprobs, old_logprobs, response_mask)
+    live = live_tokens(response_mask)
     if len(live) < window:
-        return new.new_empty(0)
-    d = torch.where(live.any(-1), (new - old).sum(-1), -torch.inf).unfold(0, window, stride)
+        return d.new_empty(0)
+    d = d.sum(-1).masked_fill((live & ~known).any(-1), torch.nan)
+    d = torch.where(live.any(-1), d, -torch.inf).unfold(0, window, stride)
     n = live.any(-1).unfold(0, window, stride).sum(-1)
     return torch.where(n > 1, _size(d) / n, torch.nan)
 

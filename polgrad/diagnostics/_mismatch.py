@@ -9,10 +9,10 @@ from scipy import special
 from torch import Tensor
 
 from polgrad import _checks
-from polgrad._tensors import numeric
+from polgrad._tensors import live_tokens, numeric
 from polgrad.advantages._groups import Labels
 from polgrad.diagnostics import _common
-from polgrad.diagnostics._common import NOT_ENOUGH, Array, Result, array, figures, p_value
+from polgrad.diagnostics._common import NOT_ENOUGH, Array, TokenResult, array, figures, p_value
 
 _QUANTILES = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 _MARGIN = 0.1  # of a gap's size: engine and trainer are never exactly as noisy as each other
@@ -21,10 +21,11 @@ _FEWEST = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Mismatch(Result):
+class Mismatch(TokenResult):
     """The result of :func:`mismatch`. Gaps are trainer minus engine, in nats."""
 
     tokens: int
+    """The number of live tokens at which both sides are finite."""
     alarm: bool = False
     """Whether the gap is systematic: ``p_value <= alpha``."""
     p_value: float = math.nan
@@ -50,14 +51,16 @@ class Mismatch(Result):
     response_std: float = math.nan
     response_max_abs: float = math.nan
     outliers: int = 0
-    """The number of gaps larger than ``outlier`` in size."""
+    """The number of gaps larger than ``outlier`` in size, with tokens that one side rules out."""
     worst: tuple[tuple[int, int, float], ...] = ()
     """The largest non-zero gaps, as ``(row, position, gap)``."""
 
-    def __str__(self) -> str:
+    def _statistics(self) -> str:
         if not self.tokens:
-            return f"{NOT_ENOUGH}: there is no token."
+            return f"{NOT_ENOUGH}: there is no token{' to compare' if self.caveat else ''}."
         if not self.worst:
+            if self.caveat:
+                return f"Only {self.tokens:,} of the live tokens can be compared, and show no gap."
             return "Trainer and engine agree on every token."
         row, position, gap = self.worst[0]
         if math.isnan(self.p_value):
@@ -91,19 +94,23 @@ def mismatch(
     :math:`\mathbb{E}[v] = -\mathbb{E}[v^2]`. The alarm says that likely tokens, or unlikely ones,
     lean further than that, beyond a margin for unequal noise. Its false-alarm rate is at most
     ``alpha``. It takes four responses, or four groups if groups are given, and treats only those
-    as independent. ``outlier`` is a heuristic. Non-finite tokens are left out.
+    as independent. ``outlier`` is a heuristic. A token at which either side is not finite has no
+    gap to average: it is counted in ``ruled_out`` or ``invalid``, and named in the text.
     """
     _common.check_alpha(alpha)
     _checks.number("outlier", outlier, above=0)
     _checks.count("worst", worst)
-    live, (trainer, engine) = _common.read(
-        response_mask, old_logprobs=old_logprobs, rollout_logprobs=rollout_logprobs
-    )
+    streams = {"old_logprobs": old_logprobs, "rollout_logprobs": rollout_logprobs}
+    live, (trainer, engine) = _common.read(response_mask, **streams)
+    lost, infinite = _common.not_finite(response_mask, live, **streams), 0
+    if lost:
+        one_side = _common.rules_out(old_logprobs) ^ _common.rules_out(rollout_logprobs)
+        infinite = int((one_side & live_tokens(response_mask)).count_nonzero())
     cluster = _common.clusters(live, group_size, group_ids)
     lengths = _common.count(live)
     n = int(lengths.sum())
     if not n:
-        return Mismatch(0)
+        return Mismatch(0, outliers=infinite, **lost)
 
     gap, both = trainer - engine, trainer + engine
     # Judging "likely" by one side alone would select that side's lucky errors.
@@ -137,8 +144,9 @@ def mismatch(
         response_mean=float(rows.mean()),
         response_std=float(rows.std()),
         response_max_abs=float(np.abs(rows).max()),
-        outliers=int((x.abs() > outlier).count_nonzero()),
+        outliers=int((x.abs() > outlier).count_nonzero()) + infinite,
         worst=tuple(entry for entry in largest if entry[2]),
+        **lost,
     )
 
 

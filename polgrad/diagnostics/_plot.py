@@ -44,7 +44,7 @@ def draw(report: Report, path: str | os.PathLike[str] | None) -> Picture:
 
 def _ratios(ax: "Axes", report: Report, colour: str) -> None:
     d = np.sort(report._rows["log_ratio"])[::-1]
-    r = np.exp(d - d[:1])
+    r = np.exp(d - d[:1]) if np.isfinite(d).any() else np.empty(0)
     ax.plot([0, 1], [0, 1], color=plots.GREY, lw=1, ls="--")
     ax.plot(np.linspace(0, 1, len(r) + 1), np.append(0, r.cumsum() / r.sum()), color=colour)
     ax.set(xlabel="share of responses, heaviest first", ylabel="share of the weight")
