@@ -3,12 +3,13 @@
 import math
 
 import numpy as np
+from scipy import ndimage
 
 from polgrad.diagnostics._change import SHORTEST_DIP
 from polgrad.diagnostics._common import Array
 
-ROUNDING = 4e-7  # float32 rounding can make a relative difference this large
 SHORTEST_LEVEL = 5  # a value that is gone sooner is a spike
+_ROUNDING = 1e-5  # one mean, computed twice in float32, can differ by this share
 _LONGEST_HOLD = 50
 _PLATEAU = 28  # the mean length from which a few runs are taken for levels, and not for readings
 _ASSUMED_NOISE = 0.07  # of the level
@@ -17,7 +18,7 @@ _ASSUMED_NOISE = 0.07  # of the level
 def runs(x: Array) -> tuple[Array, Array]:
     """Where each run of equal values starts, and its length."""
     # In a very long series, a steady drift moves by less at each step than rounding can.
-    moved = np.abs(np.diff(x)) > np.minimum(ROUNDING * np.abs(x[1:]), np.ptp(x) / len(x) / 10)
+    moved = np.abs(np.diff(x)) > np.minimum(_ROUNDING * np.abs(x[1:]), np.ptp(x) / len(x) / 10)
     bounds = np.flatnonzero(np.concatenate([[True], moved, [True]]))
     return bounds[:-1], bounds[1:] - bounds[:-1]
 
@@ -44,13 +45,15 @@ def chance_by_size(x: Array, lasting: int, *, once: bool) -> float:
     A few readings cannot measure their own noise. The share is a heuristic, so it is used only
     for shapes that noise seldom makes. The last level must be ``lasting`` steps long.
     """
-    starts, lengths = runs(x)
-    if len(starts) > 0.6 * len(x):
+    if len(runs(x)[0]) > 0.6 * len(x):
         return 1.0
+    mended = ndimage.median_filter(x, SHORTEST_LEVEL)  # a spike cuts a hold in two
+    x = mended if (mended == x).mean() >= 0.8 else x
+    starts, lengths = runs(x)
     kept = lengths >= np.append(np.full(len(starts) - 1, SHORTEST_LEVEL), lasting)
     calm = x[kept.repeat(lengths)]
     plateaus = _plateaus(calm, once) if len(calm) >= 0.9 * len(x) else 1.0
-    return min(plateaus, _fall(x, x[starts], lasting))
+    return min(plateaus, _fall(x, lasting))
 
 
 def _plateaus(x: Array, once: bool) -> float:
@@ -71,8 +74,9 @@ def _plateaus(x: Array, once: bool) -> float:
     return 1.0
 
 
-def _fall(x: Array, levels: Array, lasting: int) -> float:
+def _fall(x: Array, lasting: int) -> float:
     """For a fall that two readings confirm at each end, and that dwarfs the other moves."""
+    levels = x[readings(x)]
     if len(levels) < (4 if len(x) >= 3 * _PLATEAU else 6):
         return 1.0
     high, low = levels[:2].min(), max(levels[-2:].max(), x[-lasting:].max())

@@ -83,10 +83,10 @@ def look(
     n, lasting = len(x), _EDGE if once else 2 * _EDGE
     if n < FEWEST:
         return EntropyTrend(n)
-    scale = np.abs(x).max()
-    if x.max() - x.min() <= _held.ROUNDING * scale:
-        return EntropyTrend(n, False, 1.0, None, 0.0, 0.0, 0.0, 0.0)
+    scale = float(np.abs(x).max()) or 1.0
     x = x / scale
+    if np.ptp(x) <= 4e-7:  # constant, to float32 rounding
+        return EntropyTrend(n, False, 1.0, None, 0.0, 0.0, 0.0, 0.0)
     calm, bounded = _without_spikes(x)
     dip = _best_dip(bounded) if once else None
     p = _chance(x, lasting, dip, width)
@@ -103,10 +103,10 @@ def look(
         alarm=alarm,
         p_value=p,
         changepoint=int(at[start]) if alarm else None,
-        shift=float(scale * (level(x[start:stop]) - level(x[:start]))),
-        slope=float(scale * slope),
-        slope_low=float(scale * (slope - reach)),
-        slope_high=float(scale * (slope + reach)),
+        shift=scale * (level(x[start:stop]) - level(x[:start])),
+        slope=scale * slope,
+        slope_low=scale * (slope - reach),
+        slope_high=scale * (slope + reach),
         recovery=int(at[stop]) if alarm and stop < n else None,
     )
 
