@@ -10,7 +10,7 @@ from polgrad.diagnostics._common import Array
 SHORTEST_DIP = 15  # an excursion that is over sooner is a burst of noise
 _MAX_MEMORY = 0.95  # noise with a longer memory than this is a trend, for our purposes
 _DECAYS = (0.0, 0.3, 0.55, 0.75)
-_FEWEST = 10
+_FEWEST, _MOST_TIMES = 10, 1000
 # Fitting a memory from few steps inflates the statistic. These two were set by simulation.
 _INFLATION, _MAX_INFLATION = 8.0, 0.7
 _TINY = 1e-12
@@ -95,6 +95,9 @@ class _Changes:
     def __init__(self, n: int, edge: int, dip: tuple[int, int] | None) -> None:
         # A step or a ramp is named by how many of the last values it moves.
         self._steps, self._ramps = np.arange(edge, n - edge + 1), np.arange(edge, n)
+        if n > _MOST_TIMES:  # neighbouring times are then all but the same hypothesis
+            half = np.geomspace(edge, n / 2, _MOST_TIMES // 2).round().astype(int)
+            self._steps = self._ramps = np.union1d(half, n - half)
         k, s, m = 1.0 * self._steps, 1.0 * self._ramps, n - 1
         norms = [k * (m - k) / m, s * (s + 1) * ((2 * s + 1) / 6 - s * (s + 1) / (4 * m))]
         path = np.arccos(np.sqrt(k[:-1] * (n - k[1:]) / (k[1:] * (n - k[:-1])))).sum()
