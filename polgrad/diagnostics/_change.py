@@ -1,5 +1,6 @@
 """The chance that noise with a memory moves as much as a series did."""
 
+import functools
 import math
 
 import numpy as np
@@ -29,19 +30,19 @@ def chance(x: Array, edge: int, dip: tuple[int, int] | None, width: int = 1) -> 
     decays = np.array([decay for decay in _DECAYS if decay < most])
     # Far below its decay, a memory means a zigzag, whose sums vary less than any noise's should.
     limits = (decays[:, None] - 0.25).clip(0), most
-    y = np.stack([_normal_scores(x), x - x.mean()])
+    y = np.array([_normal_scores(x), x - x.mean()])
     y /= np.sqrt(np.square(y).sum(-1, keepdims=True))
     # Each direction of time takes one shape for noise dying away: a decay, or a late plunge.
     y = np.stack([y, y[:, ::-1]], 1)
     # Jitter on top of a slow drift hides the drift's memory, and the right smoothing removes it.
     y = np.stack([_smoothed(y, decay) for decay in decays], 2)
     # The axes are now: ranks or values, forwards or backwards, smoothing, and time.
-    now, before = (z - z.mean(-1, keepdims=True) for z in (y[..., 1:], y[..., :-1]))
+    now, before = (z - z.sum(-1, keepdims=True) / (n - 1) for z in (y[..., 1:], y[..., :-1]))
     pairs = (now, now), (now, before), (before, before)
-    aa, ab, bb = ((u * v).sum(-1, keepdims=True) for u, v in pairs)
+    aa, ab, bb = (np.einsum("...t,...t", u, v)[..., None] for u, v in pairs)
     null = _fit(aa, ab, bb, limits)[0].min((-2, -1))
 
-    changes = _Changes(n, edge, dip)
+    changes = _Changes(n, edge, dip) if dip else _steps_and_ramps(n, edge)
     a, b = changes.project(now), changes.project(before)
     squares, phi = _fit(aa - a * a, ab - a * b, bb - b * b, limits)
     priced = squares * changes.price ** (2 / n)
@@ -130,6 +131,12 @@ class _Changes:
         return shape - shape.sum() / len(shape), inside
 
 
+@functools.lru_cache(maxsize=32)
+def _steps_and_ramps(n: int, edge: int) -> _Changes:
+    """A monitor's window has the same length at every look."""
+    return _Changes(n, edge, None)
+
+
 def _normal_scores(x: Array) -> Array:
     """The normal quantile of each value's rank. Ties share their middle rank."""
     ordered = np.sort(x)
@@ -142,7 +149,8 @@ def _smoothed(x: Array, decay: float) -> Array:
     """The exponential moving sum of ``x``, started from the mean of its first few values."""
     if not decay:
         return x
-    start = x[..., : round(1 / (1 - decay))].mean(-1, keepdims=True) * decay / (1 - decay)
+    few = round(1 / (1 - decay))
+    start = x[..., :few].sum(-1, keepdims=True) * (decay / (1 - decay) / few)
     smooth: Array = signal.lfilter([1], [1, -decay], x, zi=start)[0]
     return smooth
 

@@ -43,7 +43,7 @@ class EntropyMonitor:
 
     def update(self, entropy: float | Tensor) -> EntropyTrend:
         """Add one step's entropy, and return the latest test, or the alarm that matters most."""
-        value = float(read_series("entropy", entropy, 0))
+        value = entropy if isinstance(entropy, float) else float(read_series("entropy", entropy, 0))
         step, self._calls = self._calls, self._calls + 1
         if not math.isfinite(value):
             return self._trend

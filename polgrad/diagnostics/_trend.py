@@ -129,7 +129,8 @@ def read_series(name: str, values: object, ndim: int) -> Array:
 
 def level(x: Array) -> float:
     """The mean of the middle half."""
-    return float(np.sort(x)[len(x) // 4 : len(x) - len(x) // 4].mean())
+    middle = np.sort(x)[len(x) // 4 : len(x) - len(x) // 4]
+    return float(middle.sum()) / len(middle)
 
 
 def _chance(x: Array, lasting: int, dip: tuple[int, int] | None, width: int) -> float:

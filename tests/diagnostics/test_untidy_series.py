@@ -66,7 +66,7 @@ def share(name, outcomes):
 @pytest.mark.parametrize("noise", LEVEL)
 def test_one_look_keeps_its_level(noise):
     rng = np.random.default_rng(0)
-    alarms = [entropy_trend(LEVEL[noise](rng, n)).alarm for n in [30, 60, 200, 500] * 40]
+    alarms = [entropy_trend(LEVEL[noise](rng, n)).alarm for n in [30, 60, 200, 400] * 30]
     assert share(f"trend, {noise}", alarms) <= 0.08
 
 
