@@ -3,6 +3,8 @@
 Each bound is a promise, with room for the simulation's own error where the promise is nominal.
 """
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -109,21 +111,27 @@ def test_the_length_test_needs_its_groups_and_has_power_with_them():
     assert rate("length's power", length_alarms(300, 32, 8, slope=0.1)) > 0.9
 
 
+@functools.cache
+def engine_draws(runs, rows):
+    """Three sets of normal logits and a uniform for each token, with the vocabulary first."""
+    generator, normal, uniform = torch.Generator().manual_seed(0), [], []
+    for _ in range(runs):
+        normal.append(torch.randn(3, rows, 32, 8, generator=generator).movedim(-1, 1))
+        uniform.append(torch.rand(rows, 32, generator=generator))
+    return [x.contiguous() for x in normal], uniform
+
+
 def engine_alarms(runs, *, engine=0.0, trainer=0.0, temperature=1.0, top_k=8, rows=32, scale=2):
     """Both programs add noise of their own to shared logits, and the engine draws the tokens."""
-    generator = torch.Generator().manual_seed(0)
-    for _ in range(runs):
-        base, a, b = torch.randn(3, rows, 32, 8, generator=generator)
+    mask = torch.ones(rows, 32)
+    for (base, a, b), uniform in zip(*engine_draws(runs, rows)):
         drawn_by = (scale * base + engine * a) / temperature
         if top_k < 8:
-            drawn_by[drawn_by < drawn_by.topk(top_k).values[..., -1:]] = -torch.inf
-        uniform = torch.rand(rows, 32, 1, generator=generator)
-        tokens = (drawn_by.softmax(-1).cumsum(-1)[..., :-1] < uniform).sum(-1, keepdim=True)
+            drawn_by[drawn_by < drawn_by.topk(top_k, 0).values[-1]] = -torch.inf
+        tokens = (drawn_by.softmax(0).cumsum(0)[:-1] < uniform).sum(0, keepdim=True)
         old, rollout = (
-            x.log_softmax(-1).gather(-1, tokens)[..., 0]
-            for x in (scale * base + trainer * b, drawn_by)
+            x.log_softmax(0).gather(0, tokens)[0] for x in (scale * base + trainer * b, drawn_by)
         )
-        mask = torch.ones(rows, 32)
         yield diagnostics.mismatch(old, rollout_logprobs=rollout, response_mask=mask).alarm
 
 
