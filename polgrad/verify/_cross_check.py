@@ -14,7 +14,7 @@ from polgrad.core import Algorithm
 from polgrad.verify._differences import finite_differences
 from polgrad.verify._draws import BATCHES, draws, near_edges
 from polgrad.verify._numbers import assert_close
-from polgrad.verify._objective import Objective, Streams, Symbolic
+from polgrad.verify._objective import LARGEST, Objective, Streams, Symbolic
 
 # Right and left padding, a hole and an empty row. No two aggregations agree on both masks.
 _MASKS = (
@@ -39,11 +39,11 @@ def cross_check(
     function that is called as its ``loss`` is. A response's tokens share one advantage unless
     ``per_token_advantages`` is set.
 
-    The batches are ragged, with NaN in the padding, log-ratios from 0 to ±20 and advantages from
-    0 to ±1e8. More are drawn until every case of every ``Piecewise``, ``Min``, ``Max`` and ``Abs``
-    has been reached, and then the two sides of each case's edge are tried. Sympy's gradient must
-    match both autograd and finite differences, to tolerances in proportion to the objective. The
-    table shows one batch.
+    The batches are ragged, with NaN in the padding, certain and unlikely tokens, log-ratios from 0
+    to ±20 and advantages from 0 to ±1e8. More are drawn until every case of every ``Piecewise``,
+    ``Min``, ``Max``, ``Abs``, ``sign`` and ``Heaviside`` has been reached, and then the two sides
+    of each case's edge are tried. Sympy's gradient must match both autograd and finite differences,
+    to tolerances in proportion to the objective. The table shows one batch.
     """
     loss = algo.loss if isinstance(algo, Algorithm) else algo
     if not callable(loss) or not callable(objective):
@@ -102,6 +102,8 @@ def _compare(
     signs = ", ".join(f"{x:.3g}" for x in advantages.expand(mask.shape)[mask].tolist())
     batch = f"on lengths {mask.sum(-1).tolist()}, log-ratios [{gaps}], advantages [{signs}]"
     size = abs(expected) + float(gradient.norm(1))
+    if size >= LARGEST:
+        return []
     atol = 1e-12 * unit + 1e-14 * size
     assert_close(value, expected, atol=atol, name=f"minus the loss against the objective, {batch}")
     if not value.requires_grad:
@@ -121,7 +123,7 @@ def _compare(
     what = "autograd against sympy's gradient in"
     whole = check(ours, gradient, f"{what} logp", 1e-13, rtol=1e-9, atol=atol)
     check(of_entropy, entropy_gradient, f"{what} entropy", 0.0, rtol=1e-9, atol=atol)
-    if not differences:
+    if not differences or (logp > -0.01).any():  # a step may leave the domain of log(1 - p)
         return []
     (numeric,) = finite_differences(objective, logp, step=_STEP)
     rounding = 1e-8 * (unit + size)  # of the value, divided by the step

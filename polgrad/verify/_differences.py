@@ -14,8 +14,8 @@ from polgrad.verify._freezing import Frozen
 
 Inputs = Tensor | Sequence[Any]
 
-ROUNDING = 2 * torch.finfo(torch.float64).eps
-"""The least relative error that a computed value is taken to have."""
+_ROUNDING = 2 * torch.finfo(torch.float64).eps  # the least relative error of a computed value
+_HUGE = 1e38  # a dtype's largest number stands in for infinity
 _GROWTH = 4.3  # of the steps; not a power of 2, at which rounding errors would repeat
 
 
@@ -57,9 +57,9 @@ class Probe:
             raise AssertionError("fn gave two results for the same inputs; seed its randomness")
 
     def elements(self) -> list[tuple[int, int]]:
-        """Every ``(i, j)`` but those that are NaN or infinite, as padding may be."""
+        """Every ``(i, j)`` but those that are NaN or all but infinite, as padding may be."""
         flat = {i: self.args[i].reshape(-1) for i in self.wrt}
-        return [(i, j) for i, x in flat.items() for j in x.isfinite().nonzero()[:, 0].tolist()]
+        return [(i, j) for i, x in flat.items() for j in (x.abs() < _HUGE).nonzero()[:, 0].tolist()]
 
     def input(self, i: int, j: int) -> float:
         return float(self.args[i].detach().view(-1)[j])
@@ -70,7 +70,7 @@ class Probe:
         step = max(abs(x) + step, math.nextafter(abs(x), math.inf)) - abs(x)  # as rounded
         up, down = self._at(i, j, step) - self.value, self._at(i, j, -step) - self.value
         size = self.value.abs() + up.abs() + down.abs()
-        return (up - down) / (2 * step), ROUNDING * size / step, (up + down) / step
+        return (up - down) / (2 * step), _ROUNDING * size / step, (up + down) / step
 
     def attempt(self, i: int, j: int, step: float) -> Tensor:
         """:meth:`central`, stacked, or NaN if the step leaves the function's domain or branch."""
@@ -79,16 +79,19 @@ class Probe:
         except (AssertionError, ArithmeticError, ValueError, RuntimeError):
             return self.value.new_full([3, len(self.value)], math.nan)
 
-    def search(self, i: int, j: int) -> tuple[Tensor, Tensor]:
-        """The best slope from steps of every size, and its error.
+    def search(self, i: int, j: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The best slope from steps of every size, its error, and the steepest of the long chords.
 
         Small steps drown in rounding, and large ones meet curvature and kinks. Between them, the
         slopes of neighbouring steps agree, and how well they agree is the error.
         """
-        x, largest = abs(self.input(i, j)), self.args[i].detach().nan_to_num(0, 0, 0).abs().max()
+        x, sizes = abs(self.input(i, j)), self.args[i].detach().abs()
+        largest = sizes[sizes < _HUGE].max()
         low, high = math.log(1e-15 * max(1, 8 * x)), math.log(8 * max(1, float(largest)))
         steps = torch.arange(low, high, math.log(_GROWTH), dtype=torch.float64).exp()[:, None]
         slope, rounding, bend = torch.stack([self.attempt(i, j, float(h)) for h in steps], 1)
+        long = (steps > 1e-3 * max(1, x)) & (steps < 5 * max(1, float(largest)))
+        chord = ((slope.abs() + bend.abs() / 2) * long).nan_to_num(0, 0).amax(0)
         # Extrapolate each pair of steps to a step of 0. Any bend that remains is a kink.
         slope = (_GROWTH**2 * slope[:-1] - slope[1:]) / (_GROWTH**2 - 1)
         kink = (_GROWTH * bend[:-1] - bend[1:]).abs() / (_GROWTH - 1)
@@ -106,7 +109,7 @@ class Probe:
         # If a step in proportion to the input tells another story, neither can be trusted.
         own = int((steps.log() - math.log(1e-3 * own_scale(x))).abs().argmin())
         gap = (slope[own] - found).abs()
-        return found, torch.where(gap > 10 * error[own] + found_error, 2 * gap, found_error)
+        return found, torch.where(gap > 10 * error[own] + found_error, 2 * gap, found_error), chord
 
     def _at(self, i: int, j: int, shift: float) -> Tensor:
         moved = self.args[i].detach().clone()

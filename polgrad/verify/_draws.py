@@ -34,6 +34,10 @@ def draws(mask: Tensor, per_token: bool, generator: torch.Generator) -> Iterator
             gaps[n % 3] = u.sign() * (_WIDEST - 1) + u / 2
             logp, rollout = old + gaps[0], old + gaps[1]
             ref = logp + gaps[2]
+        elif size == 1 and n % len(_ROUND) >= len(_SCALES):  # likely tokens, and some certain ones
+            top = torch.stack([logp, old, ref, rollout]).amax(0)
+            top = top + ((u := uniform()) > 0) * (0.01 + u**2)
+            logp, old, ref, rollout = (x - top for x in (logp, old, ref, rollout))
         u = uniform(mask.shape if per_token else (len(mask), 1))
         advantages = size * (u.sign() * 0.3 + 1.7 * u)
         advantages[0, 0] *= n % 5 != 4

@@ -9,10 +9,21 @@ from sympy.core.function import AppliedUndef
 
 from polgrad._display import Markdown
 from polgrad.verify._proving import Unproved, prove
+from polgrad.verify._sums import is_short
 from polgrad.verify._symbolic import drop_sg
 
 _POINTS = 8
-_NOT_NUMBERS = (sp.Sum, sp.Product, sp.Integral, sp.Derivative, sp.Limit, sp.Order, AppliedUndef)
+_ROW, _COLUMN = sp.symbols("i j", cls=sp.Dummy, integer=True)
+_NOT_NUMBERS = (
+    sp.Sum,
+    sp.Product,
+    sp.Integral,
+    sp.Derivative,
+    sp.Limit,
+    sp.Order,
+    AppliedUndef,
+    sp.MatrixSymbol,
+)
 
 
 def assert_equal(derived: Any, claimed: Any, name: str = "", *, shown: str = "") -> Markdown:
@@ -37,6 +48,8 @@ def assert_equal(derived: Any, claimed: Any, name: str = "", *, shown: str = "")
 
 def _entries(name: str, x: Any) -> tuple[tuple[int, ...], list[sp.Expr]]:
     if isinstance(x, sp.MatrixExpr):
+        if not all(sp.sympify(n).is_Integer for n in x.shape):
+            return x.shape, [x[_ROW, _COLUMN]]
         x = x.as_explicit()
     if isinstance(x, sp.MatrixBase | sp.NDimArray):
         return x.shape, sp.flatten(x.tolist())
@@ -70,12 +83,10 @@ def _value(expr: sp.Expr, point: dict[sp.Expr, sp.Expr], generator: random.Rando
         return {symbol: point[symbol] for symbol in symbols}
 
     # Integers come first, since they decide how many terms a sum has.
-    expr = expr.subs(drawn([x for x in expr.atoms(sp.Symbol) & expr.free_symbols if x.is_integer]))
-    expr = expr.replace(
-        lambda x: isinstance(x, sp.Sum | sp.Product) and all(k[2].is_Integer for k in x.limits),
-        lambda x: x.doit(),
-    )
-    if expr.has(*_NOT_NUMBERS):
+    integers = [x for x in expr.atoms(sp.Symbol) & expr.free_symbols if x.is_integer]
+    expr = expr.subs(drawn(integers), simultaneous=True).replace(is_short, lambda x: x.doit())
+    towers = (y for x in expr.atoms(sp.exp) for y in x.exp.atoms(sp.exp) if y.exp.has(sp.exp))
+    if expr.has(*_NOT_NUMBERS) or next(towers, None) is not None:
         raise ValueError
     expr = expr.xreplace(drawn(expr.atoms(sp.Indexed)))
     return float(expr.xreplace(drawn(expr.free_symbols)))

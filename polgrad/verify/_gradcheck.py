@@ -9,10 +9,10 @@ from torch import Tensor
 from polgrad import _checks
 from polgrad._display import Markdown
 from polgrad._tensors import with_gradients
-from polgrad.verify._differences import ROUNDING, Inputs, Probe, evaluate, own_scale
+from polgrad.verify._differences import Inputs, Probe, evaluate, own_scale
 
-_NEGLIGIBLE = 1e-9  # as a share of the largest derivative
-_ROUGH = 1e-3  # the relative error allowed in a derivative whose error is negligible
+_NEGLIGIBLE = 1e-9  # as a share of the function's scale
+_ROUGH = 1e-3  # the relative error allowed in a tiny derivative
 
 
 @with_gradients
@@ -91,7 +91,7 @@ def _compare(
     _checks.number("rtol", rtol, at_least=0)
     _checks.number("atol", atol, at_least=0)
     places = [(i, j) for i in probe.wrt for j in range(probe.args[i].numel())]
-    slope, error, size = _measure(probe, places, claim, step, rtol, atol)
+    slope, error, size, reach = _measure(probe, places, claim, step, rtol, atol)
 
     def first(where: Tensor) -> tuple[str, float, float, float]:
         row, k = where.nonzero()[0].tolist()
@@ -100,9 +100,10 @@ def _compare(
         place = f"{f'output {row}, ' if len(claim) > 1 else ''}input {i} at {index}"
         return place, float(claim[row, k]), float(slope[row, k]), float(error[row, k])
 
-    # The claim has rounding errors of its own, as when terms that should cancel do not quite.
-    allowed = atol + rtol * slope.abs() + 16 * ROUNDING * size
-    wrong = ~claim.isfinite() | ((claim - slope).abs() > allowed + error)
+    # Where terms nearly cancel, the claim has rounding errors of its own.
+    scale, gap = min(max(size, reach), 1), (claim - slope).abs() - error
+    allowed, slack = atol + rtol * slope.abs(), 1e-12 * scale + 1e-14 * size
+    wrong = ~claim.isfinite() | (gap > allowed + slack + _NEGLIGIBLE * scale)
     if wrong.any():
         place, got, expected, _ = first(wrong)
         raise AssertionError(
@@ -110,22 +111,25 @@ def _compare(
             f" ({int(wrong.sum())} of {wrong.numel()} derivatives differ)"
         )
 
-    tiny = _NEGLIGIBLE * size
-    # Rounding blurs every small derivative. Autograd is a second witness that one is negligible.
-    most = torch.maximum(claim.abs(), autograd.nan_to_num(0).abs())
-    minor = (error <= tiny) & ((most <= min(tiny, _NEGLIGIBLE)) | (error <= _ROUGH * slope.abs()))
-    minor |= (most == 0) & (error <= rtol * min(size, 1))
-    hidden = ~((error <= atol + rtol * slope.abs()) | minor)
-    if not claim.any():
+    # Agreement means something only if the slope was measured well enough. One that is tiny for
+    # this function never is, so there autograd has to be a second witness.
+    autograd = torch.where(autograd.isfinite(), autograd, claim)
+    most = torch.maximum(claim.abs(), autograd.abs())
+    tiny = error <= _NEGLIGIBLE * scale
+    tiny |= (error <= _NEGLIGIBLE * size) & ((error < _ROUGH * most) | (most <= _NEGLIGIBLE))
+    tiny |= (most == 0) & (error <= rtol * scale)
+    tiny &= (claim - autograd).abs() <= _ROUGH * most + slack / 100
+    tiny &= gap <= allowed + slack * (error >= 1e-7 * slope.abs())
+    hidden = ~((error <= allowed) & (gap <= allowed) | tiny)
+    if not (most.any() or size or reach):  # flat, as a clipped loss may be
         _refuse_detached(probe)
-        if not size and not most.any():
-            hidden &= error.isinf()  # the function is flat here, as a clipped loss may be
+        hidden = error.isinf()
     if hidden.any():
-        place, got, expected, reach = first(hidden)
+        place, got, expected, spread = first(hidden)
         raise ValueError(
             f"cannot tell whether {name} is right for {place}: it gives {got:.6g}, but rounding or "
-            f"a kink hides the answer, which finite differences put at {expected:.6g} ± {reach:.1g}"
-            "; move the inputs off any kink, drop large constant terms from fn, or raise rtol"
+            f"a kink hides the answer, which differences put at {expected:.6g} ± {spread:.1g}"
+            "; move the inputs off any kink, drop large constant terms from fn, or pass atol"
         )
     return Markdown(f"✓ Finite differences agree with {name} on all {claim.numel()} derivatives.")
 
@@ -137,16 +141,19 @@ def _measure(
     step: float,
     rtol: float,
     atol: float,
-) -> tuple[Tensor, Tensor, float]:
-    """Each slope and its error, and the size of the largest. A search is the last resort."""
-    slope, error, swing = (torch.zeros_like(claim) for _ in range(3))
+) -> tuple[Tensor, Tensor, float, float]:
+    """Each slope and its error, the largest slope, and the steepest of the long chords.
+
+    Those give a scale at a stationary or saturated point. A search is the last resort.
+    """
+    slope, error, chord = (torch.zeros_like(claim) for _ in range(3))
     movable = set(probe.elements())
     columns = [(k, i, j) for k, (i, j) in enumerate(places) if (i, j) in movable]
     for k, i, j in columns:
         x = probe.input(i, j)
         slope[:, k], error[:, k], bend = probe.attempt(i, j, step * own_scale(x))
-        far, far_error, swing[:, k] = probe.attempt(i, j, 0.01 * max(1, abs(x)))
-        still = (slope[:, k] == 0) & (bend == 0) & (far == 0) & (swing[:, k] == 0)
+        far, far_error, far_bend = probe.attempt(i, j, 0.01 * max(1, abs(x)))
+        still = (slope[:, k] == 0) & (bend == 0) & (far == 0) & (far_bend == 0)
         # One step settles a slope that is the same on both sides, or 0 because nothing moves.
         error[:, k] = torch.where(bend.abs() < 0.01 * slope[:, k].abs(), error[:, k], math.inf)
         error[:, k] = torch.where(still, far_error, error[:, k])
@@ -158,16 +165,15 @@ def _measure(
     settled |= (claim == 0) & (slope == 0) & (error <= _NEGLIGIBLE * largest())
     for k, i, j in columns:
         if not settled[:, k].all():
-            for known, found in zip((slope, error), probe.search(i, j)):
+            for known, found in zip((slope, error, chord), probe.search(i, j)):
                 known[:, k] = torch.where(settled[:, k], known[:, k], found)
-    # At a stationary point, the slopes on either side give the scale.
-    return slope, error, largest() or float(swing.nan_to_num(0, 0, 0).abs().max())
+    return slope, error, largest(), float(chord.max())
 
 
 def _refuse_detached(probe: Probe) -> None:
     """A gradient of 0 proves nothing if it is 0 only because stop-gradients are held."""
     free = Probe(probe.fn, probe.args, hold=False)
     for i, j in free.elements():
-        slope, error = free.search(i, j)
+        slope, error, _ = free.search(i, j)
         if (slope.abs() > 10 * error).any():
             raise AssertionError("fn changes with its inputs, but something detaches all of it")

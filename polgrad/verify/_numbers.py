@@ -12,7 +12,7 @@ from polgrad._display import Markdown
 
 # A comma may only group thousands: "0,5" is not five.
 _QUOTED = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|\d+|(?=\.\d))(\.\d*)?([eE][+-]?\d+)? ?%?")
-_FEW, _INFLATION = 20, 5  # so few samples may not make the standard error so many times larger
+_INFLATION = 5  # of the standard error, from which the samples that cause it count as outliers
 
 
 class Estimate(NamedTuple):
@@ -79,26 +79,38 @@ def assert_mean(samples: Tensor, expected: Any, *, z: float = 4.0) -> Markdown:
     target = _checks.shaped("expected", _float64(expected), mean.shape, [])
     gap = (mean - target).abs()
     # Constant samples have no standard error, and may differ from the target by rounding alone.
-    rounding = 1e-15 + 1e-12 * target.abs().max()
+    rounding = 1e-15 + 1e-12 * target.abs()
     errors = torch.where(gap <= rounding, 0.0, gap / error).max()
     if not (errors <= z and target.isfinite().all()):
         raise AssertionError(
             f"the mean {mean.tolist()} is {errors:.1f} standard errors from {target.tolist()}; "
             f"at most {z:g} are allowed"
         )
-    few = min(_FEW, len(samples) // 4)
-    x = _float64(samples)
-    usual = x.gather(0, (x - x.median(0).values).abs().argsort(0)[: len(x) - few])
-    if not (error <= rounding + _INFLATION * estimate(usual).standard_error).all():
+    if _rests_on_outliers(_float64(samples), target, z)[error > rounding].any():
         raise AssertionError(
-            f"cannot tell whether the mean is {target.tolist()}: the standard error "
-            f"{error.tolist()} comes from {few} or fewer of the {len(x):,} samples; "
+            f"cannot tell whether the mean is {target.tolist()}: it is within reach only because a "
+            f"few of the {len(samples):,} samples raise the standard error to {error.tolist()}; "
             "draw more, or remove the cause of the outliers"
         )
     return Markdown(
         f"✓ The mean of {len(samples):,} samples is within {errors:.1f} standard errors "
         f"of the exact value ({z:g} allowed)."
     )
+
+
+def _rests_on_outliers(x: Tensor, target: Tensor, z: float) -> Tensor:
+    """For each coordinate, whether the standard error that admits ``target`` is not to be trusted.
+
+    Up to three outliers say nothing of how often they occur. Up to 20 may be a rare reward, but
+    cannot excuse a target that lies on the other side of the usual samples.
+    """
+    (mean, error), n = estimate(x), len(x)
+    by_distance = x.gather(0, (x - x.median(0).values).abs().argsort(0))
+    most, usual = (estimate(by_distance[: n - k]) for k in (min(3, n // 20), min(20, (n - 1) // 2)))
+    against = (mean - usual.mean).sign() * (usual.mean - target) > z * usual.standard_error
+    against |= (target <= x.amin(0)) | (target >= x.amax(0))
+    lone = ~(error <= _INFLATION * most.standard_error) | error.isinf()
+    return lone | (against & (error > _INFLATION * usual.standard_error))
 
 
 def _float64(x: Any) -> Tensor:

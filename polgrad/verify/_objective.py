@@ -1,5 +1,6 @@
 """A sympy objective over a batch of symbols, compiled so that it takes numbers."""
 
+import math
 import statistics
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +9,9 @@ import sympy as sp
 import torch
 from torch import Tensor
 
-from polgrad.verify._symbolic import by_cases, drop_sg
+from polgrad.verify._symbolic import STEPS, by_cases, derivative, drop_sg
+
+LARGEST = 1e290  # an objective beyond this is too near overflow to compare
 
 
 class Token(NamedTuple):
@@ -53,29 +56,34 @@ class Symbolic:
         self.names = [str(token.logp).removeprefix("logp_").replace("_", ",") for token in tokens]
         symbols = [symbol for field in zip(*tokens) for symbol in field]
         expr = by_cases(objective(batch))
+        value = drop_sg(expr)
         if unknown := expr.free_symbols - set(symbols):
             raise ValueError(
                 f"objective still holds {sorted(map(str, unknown))}; "
                 "substitute numbers for its constants"
             )
-        slopes = [sp.diff(expr, x) for t in tokens for x in (t.logp, t.entropy)]
+        slopes = [derivative(expr, x) for t in tokens for x in (t.logp, t.entropy)]
         cases = [
             sp.And(pair.cond, *(~earlier.cond for earlier in node.args[:k]))
-            for node in sorted(drop_sg(expr).atoms(sp.Piecewise), key=sp.default_sort_key)
+            for node in sorted(value.atoms(sp.Piecewise), key=sp.default_sort_key)
             for k, pair in enumerate(node.args)
         ]
+        steps = sorted(value.atoms(*STEPS), key=sp.default_sort_key)
+        cases += [case for node in steps for case in (node.args[0] > 0, node.args[0] < 0)]
         self.cases = {
             case: sp.lambdify(symbols, case, "mpmath", docstring_limit=0) for case in cases
         }
-        values = [drop_sg(x) for x in (expr, *slopes)]
-        self._values = sp.lambdify(symbols, values, "mpmath", docstring_limit=0)
+        self._values = sp.lambdify(symbols, [value, *slopes], "mpmath", docstring_limit=0)
 
     def numbers(self, streams: Streams) -> list[float]:
         return [x for s in streams for x in s.expand(self.mask.shape)[self.mask].tolist()]
 
     def values(self, numbers: list[float]) -> tuple[float, Tensor, Tensor]:
         """The objective, and its gradients in the log-probabilities and in the entropies."""
-        value, *slopes = map(float, self._values(*numbers))
+        try:
+            value, *slopes = map(float, self._values(*numbers))
+        except ZeroDivisionError:  # as log(1 - p) has, at a certain token
+            value, slopes = math.inf, [0.0] * (2 * len(self.names))
         gradients = torch.tensor(slopes, dtype=torch.float64)
         return value, gradients[0::2], gradients[1::2]
 
@@ -83,7 +91,7 @@ class Symbolic:
         """How large the objective and its gradient are, on most batches."""
         values = [self.values(self.numbers(streams)) for streams in batches]
         sizes = [abs(v) + float(g.norm(1) + h.norm(1)) for v, g, h in values if g.any() or h.any()]
-        if not sizes:
+        if not (sizes := [size for size in sizes if size < LARGEST]):
             raise AssertionError("cannot tell: the objective has no gradient on any batch")
         return statistics.median_low(sizes)
 

@@ -11,9 +11,9 @@ from sympy.functions.elementary.piecewise import ExprCondPair
 
 from polgrad.verify._signs import Case, split
 from polgrad.verify._sums import hide, opened, tidy
-from polgrad.verify._symbolic import drop_sg, sg
+from polgrad.verify._symbolic import STEPS, drop_sg, sg
 
-_SWITCHES = (sp.Rel, sp.Min, sp.Max, sp.Abs, sp.sign, sp.Heaviside)
+_SWITCHES = (sp.Rel, sp.Min, sp.Max, sp.Abs, *STEPS)
 _CALCULUS = (sp.Integral, sp.Derivative, sp.Limit, sp.Subs)
 _MOST_STEPS = 5000
 
@@ -35,9 +35,15 @@ class _Proof:
         self.difference = difference
         self.steps = itertools.count()
         self.factors = functools.cache(self._factors)
-        # A claim that orders two quantities takes them to be real.
+        # A claim that orders two quantities takes them to be real, and their symbols too.
         ordered = difference.atoms(sp.Min, sp.Max, sp.Lt, sp.Le, sp.Gt, sp.Ge)
         self.real = {sign * x for node in ordered for x in node.args for sign in (1, -1)}
+        for x in list(self.real):
+            blind = x.atoms(sp.Abs, sp.re, sp.im, sp.arg) | {
+                p for p in x.atoms(sp.Pow) if p.exp != -1
+            }
+            hidden = dict.fromkeys(blind, sp.Dummy(real=True))  # these may be real of a complex z
+            self.real |= {s for s in x.xreplace(hidden).free_symbols if s.is_real is None}
 
     def run(self) -> None:
         for case, left in self._unproved(self._identify_sums(self.difference, {}), {}):
@@ -57,16 +63,16 @@ class _Proof:
             node = self._first_switch(x)
         if node is None:
             if not (_vanishes(x) or self._sums_vanish(x, case)):
-                yield case, x
+                written = tidy(x, reluctantly=False)
+                yield from [(case, x)] if written == x else self._unproved(written, case)
             return
         gap = node.args[0] - (node.args[1] if isinstance(node, sp.Rel | sp.Min | sp.Max) else 0)
         ways = list(split(self.factors(gap), case, edges=isinstance(node, sp.Eq | sp.Ne)))
         for narrower, sign in ways:
-            rest = x.xreplace({node: _outcome(node, sign)})
-            if sign == 0 and not isinstance(node, sp.Rel):
-                # On a kink there is no gradient to compare, but only a value.
-                rest = rest.xreplace({held: drop_sg(held) for held in gap.atoms(sg)})
-            yield from self._unproved(rest, narrower)
+            outcome = _outcome(node, sign)
+            if self.factors(gap)[0][0] == 0 and gap != 0:
+                outcome = drop_sg(outcome)  # as |x - sg(x)|, it sits on a kink and has only a value
+            yield from self._unproved(x.xreplace({node: outcome}), narrower)
         if not ways and not case:
             raise Unproved(f"no case of {node} is left to check")
 
@@ -86,10 +92,12 @@ class _Proof:
         """The value of ``x`` as real bases with their powers. What may be complex stays whole."""
         x = drop_sg(x).replace(lambda f: f.is_Float, lambda f: sp.Rational(str(f)))
         factors, rest = [], sp.S.One
-        for factor in sp.Mul.make_args(sp.factor(x)):
+        for factor in sp.Mul.make_args(sp.factor(sp.expand(x))):
             base, power = factor.args if factor.is_Pow and factor.exp.is_Integer else (factor, 1)
+            if isinstance(base, sp.exp) and self._is_real(base):
+                continue
             if self._is_real(base):
-                factors.append((sp.expand(base), abs(int(power))))
+                factors.append((sp.expand(base), int(power)))
             else:
                 rest *= factor
         return [*factors, (sp.expand(rest), 1)]

@@ -6,6 +6,7 @@ mere edge. A case kept in vain may spoil the proof of a true claim, and cannot p
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import sympy as sp
@@ -22,16 +23,17 @@ def split(
     """Each way to extend ``case`` so that it decides the sign of a product, with that sign.
 
     ``factors`` holds real bases with their powers. Where one is 0 only on the edge between two
-    cases, that edge is left out unless ``edges`` is set.
+    cases, that edge is left out unless ``edges`` is set. So is a denominator's 0.
     """
     sign = 1
     for base, power in factors:
         if base.is_extended_positive or base.is_extended_negative or base.is_zero:
-            sign *= int(sp.sign(base)) ** power
+            sign *= int(sp.sign(base)) ** abs(power)
         elif base in case:
-            sign *= case[base] ** power
+            sign *= case[base] ** abs(power)
         else:
-            for choice in (1, -1) if not edges and _rarely_zero(base) else (1, -1, 0):
+            nonzero = power < 0 or (not edges and _rarely_zero(base))
+            for choice in (1, -1) if nonzero else (1, -1, 0):
                 if not _empty(narrower := {**case, base: choice}):
                     yield from split(factors, narrower, edges=edges)
             return
@@ -57,9 +59,10 @@ def _empty(case: Case) -> bool:
 
     This is Fourier-Motzkin elimination, with each distinct term as an unknown of its own.
     """
+    case = case | {y: sign for x, sign in case.items() if (y := _in_logs(x)) is not None}
     bounds = set()  # (x, True) says that x > 0, and (x, False) that x >= 0
     terms = {t for x in case for t in x.as_coefficients_dict() if not t.is_number}
-    known = {t: 1 if t.is_positive else -1 for t in terms if t.is_positive or t.is_negative}
+    known = {t: sign for t in terms if (sign := _sign(t, case))}
     for x, sign in [*case.items(), *known.items()]:
         if sign == 0 and x.is_zero is False:
             return True
@@ -81,3 +84,20 @@ def _empty(case: Case) -> bool:
             if up > 0 > down
         }
     return False
+
+
+def _sign(term: sp.Expr, case: Case) -> int:
+    """The sign of a product, from those of its factors, or 0 if that does not decide it."""
+    factors = sp.Mul.make_args(term)
+    return math.prod(
+        1 if f.is_positive else -1 if f.is_negative else case.get(f, 0) for f in factors
+    )
+
+
+@functools.lru_cache(1024)
+def _in_logs(x: sp.Expr) -> sp.Expr | None:
+    """For ``a - b`` with both positive, ``log(a) - log(b)``, which has the same sign."""
+    for a, b in itertools.permutations(x.args, 2) if x.is_Add and len(x.args) == 2 else ():
+        if a.is_positive and b.is_negative:
+            return sp.expand(sp.log(a) - sp.log(-b))
+    return None

@@ -7,14 +7,20 @@ from typing import Any
 
 import sympy as sp
 
-_MOST_TERMS = 100  # to write out
+_MOST_TERMS, _FEW_TERMS = 100, 4  # to write out
+_CASES = (sp.Rel, sp.Min, sp.Max, sp.Abs)
 
 
-def tidy(x: sp.Expr) -> sp.Expr:
-    """Write out each short sum or product, and give the others indices that occur nowhere else."""
+def tidy(x: sp.Expr, *, reluctantly: bool = True) -> sp.Expr:
+    """Write out each short sum or product, and give the others indices that occur nowhere else.
+
+    Where terms have cases it does so ``reluctantly``, since each term multiplies the cases.
+    """
+    has_cases = any(s.has(*_CASES) for s in x.atoms(sp.Sum, sp.Product))
+    most = _FEW_TERMS if reluctantly and has_cases else _MOST_TERMS
 
     def one(s: sp.Expr) -> sp.Expr:
-        if all((high - low).is_Integer and high - low < _MOST_TERMS for _, low, high in s.limits):
+        if is_short(s, most):
             done = s.doit(deep=False)
             return done if done == s else tidy(done)
         body = s.function
@@ -30,6 +36,14 @@ def tidy(x: sp.Expr) -> sp.Expr:
         return body
 
     return x.replace(lambda s: isinstance(s, sp.Sum | sp.Product), one)
+
+
+def is_short(s: sp.Basic, most: int = _MOST_TERMS) -> bool:
+    """Whether ``s`` is a sum or product with a known number of terms, at most ``most``."""
+    if not isinstance(s, sp.Sum | sp.Product):
+        return False
+    terms = sp.Mul(*(high - low + 1 for _, low, high in s.limits))
+    return bool(terms.is_Integer and abs(terms) <= most)
 
 
 def hide(x: sp.Expr, holding: tuple[Any, ...] = ()) -> tuple[sp.Expr, dict[sp.Dummy, sp.Expr]]:
@@ -55,7 +69,7 @@ def opened(sums: Iterable[sp.Expr]) -> list[tuple[Any, sp.Expr]]:
 
 def _sum(body: sp.Expr, k: sp.Dummy, low: sp.Expr, high: sp.Expr) -> sp.Expr:
     """The sum, with what does not depend on ``k`` taken out of it."""
-    has_cases = any(c.has(k) for c in body.atoms(sp.Rel, sp.Min, sp.Max, sp.Abs))
+    has_cases = any(c.has(k) for c in body.atoms(*_CASES))
     total = sp.S.Zero
     for term in [sp.factor_terms(body)] if has_cases else sp.Add.make_args(sp.expand(body)):
         scale, rest = term.as_independent(k, as_Add=False)

@@ -4,6 +4,8 @@ from typing import Any
 
 import sympy as sp
 
+STEPS = (sp.sign, sp.Heaviside)
+
 
 class sg(sp.Function):  # type: ignore[misc]
     """The stop-gradient: ``sg(x)`` has the value of ``x`` and a derivative of 0."""
@@ -39,9 +41,10 @@ def drop_sg(expr: sp.Expr) -> sp.Expr:
 def derivative(expr: sp.Expr, symbol: sp.Symbol) -> sp.Expr:
     """The derivative that autograd would compute: stop-gradients are held, and then dropped.
 
-    ``Min``, ``Max`` and ``Abs`` are differentiated by cases.
+    ``Min``, ``Max`` and ``Abs`` are differentiated by cases. ``sign`` and ``Heaviside`` are flat.
     """
-    return drop_sg(sp.diff(by_cases(expr), symbol))
+    flat = by_cases(expr).replace(lambda x: isinstance(x, STEPS), sg)
+    return drop_sg(sp.diff(flat, symbol))
 
 
 def by_cases(expr: Any) -> sp.Expr:

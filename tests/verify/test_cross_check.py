@@ -86,3 +86,24 @@ def test_a_narrow_band_is_checked_too(width):
 def test_an_objective_with_no_gradient_checks_nothing():
     with pytest.raises(AssertionError, match="cannot tell"):
         verify.cross_check(lambda batch: sp.S.Zero, gated(0))
+
+
+def test_steps_are_cases_too():
+    def objective(batch):
+        tokens = [t for row in batch for t in row]
+        closed = [sp.Heaviside(t.ratio - 1.2) * sp.Max(t.A, 0) for t in tokens]
+        return sum(t.ratio * (t.A - shut) for t, shut in zip(tokens, closed))
+
+    verify.cross_check(objective, gated(1))
+    with pytest.raises(AssertionError, match="against"):
+        verify.cross_check(objective, gated(1, edge=1.2001))
+
+
+@pytest.mark.parametrize("least", [0.64, 0.9999])
+def test_a_loss_that_drops_likely_tokens_is_caught(least):
+    def loss(logprobs, old_logprobs, response_mask, **given):
+        mask = response_mask & (old_logprobs.exp() < least)
+        return gated(1)(logprobs, old_logprobs, response_mask=mask, **given)
+
+    with pytest.raises(AssertionError, match="against"):
+        verify.cross_check(gated_objective(1), loss)

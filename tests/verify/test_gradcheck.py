@@ -120,6 +120,11 @@ def test_a_function_with_no_path_for_the_gradient_checks_nothing(fn):
         (lambda x: x.clamp(max=1).sum(), [2, 1.001]),  # flat
         (lambda x: x.clamp(max=1).sum(), [1 - 1e-7, 1 + 1e-7]),  # kinks within the first step
         (lambda x: x.log_softmax(0)[0], [0, 1, -20, -40]),
+        (lambda x: x.log_softmax(0)[0], [10, -10, 0]),
+        (lambda x: x.log_softmax(0)[0], [30, 0, 0]),
+        (lambda x: x.log_softmax(0)[0], [40, 0, torch.finfo(torch.float64).min]),
+        (lambda x: x.softmax(0) @ x.log_softmax(0), [0, 0, 0]),
+        (lambda x: x.softmax(0).detach() @ x.log_softmax(0), [0.1, 0.2, 0.5]),  # the mean score
         (lambda x: x.log().sum(), [1e-8, 1, 1e8]),
         (lambda x: (x.exp() - 1 - x).sum(), [1e-4, 1e-17, 0, 0.5]),
         (lambda x: x[:1].sin(), [1e8, math.nan]),
@@ -138,6 +143,7 @@ def test_a_right_gradient_passes_in_awkward_places(fn, x):
         (lambda x: 1e20 + x.sum(), torch.zeros_like, [1]),
         (lambda x: 1e20 + x.sum(), lambda x: -x, [1]),
         (lambda x: 1e14 + x.sin().sum(), torch.cos, [1]),
+        (lambda x: x.log_softmax(0)[0], lambda x: x.softmax(0) - x.new_tensor([1, 0]), [30, 0]),
         (lambda x: x.relu().sum(), lambda x: x + 0.5, [0]),
     ],
 )
@@ -158,3 +164,11 @@ def test_a_tolerance_that_is_given_is_absolute():
 def test_a_step_that_rounds_to_nothing_is_refused():
     with pytest.raises(ValueError, match="larger step"):
         verify.finite_differences(torch.sum, 1e12 * X)
+
+
+def test_a_steep_input_does_not_excuse_a_wrong_sign_on_a_gentle_one():
+    x = torch.tensor([1e-8, 1e7], dtype=torch.float64)
+    with pytest.raises(AssertionError, match="the formula against"):
+        verify.check_gradient_formula(
+            lambda x: x.log().sum(), lambda x: x.new_tensor([1, -1]) / x, x
+        )

@@ -72,3 +72,22 @@ def test_assert_close_refuses_what_would_make_it_blind():
         verify.assert_close(torch.tensor(1 + 1j), 1)
     with pytest.raises(ValueError, match="atol"):
         verify.assert_close(1, 2, atol=math.inf)
+
+
+@pytest.mark.parametrize(
+    ("samples", "wrong"),
+    [
+        ([5, 5, 1e6], 0),
+        ([5] * 8 + [1e6] * 3, 0),
+        ([0] * 90 + [1] * 10, 0),
+        ([[1e8, 1e-5]] * 2, [1e8, -1e-5]),
+    ],
+)
+def test_a_mean_beyond_every_sample_fails(samples, wrong):
+    with pytest.raises(AssertionError):
+        verify.assert_mean(torch.tensor(samples, dtype=torch.float64), wrong)
+
+
+@pytest.mark.parametrize(("successes", "draws"), [(1, 4), (15, 100), (10, 1000)])
+def test_a_few_successes_are_rewards_and_not_outliers(successes, draws):
+    verify.assert_mean((torch.arange(draws) < successes).double(), 1.1 * successes / draws)

@@ -74,6 +74,10 @@ def test_unequal_expressions_raise(left, right):
         (abs(z**2), z**2),
         (abs(sp.sqrt(x + 99)) ** 2, x + 99),
         (sp.Min(x, 1e8), x),
+        (abs(d) + 5 * sg(x), 5 * x),
+        (sp.Min(sp.exp(d) * y, y), sp.exp(d) * y),
+        (sp.Max(z**2, 0), z**2),
+        (sp.Min(sp.exp(x), 99), sp.exp(sp.Min(x, sp.log(98)))),
     ],
 )
 def test_a_false_claim_has_no_proof(left, right):
@@ -109,6 +113,13 @@ def test_a_false_claim_has_no_proof(left, right):
         (sp.Max(x, y, 0), sp.Max(x, y) - sp.Min(sp.Max(x, y), 0)),
         (sp.Min(sp.Max(x, 0.8), 1.2), sp.Piecewise((0.8, x < 0.8), (x, x < 1.2), (1.2, True))),
         (a[i], a[i]),
+        (sp.Min(sp.exp(x), 2), sp.exp(sp.Min(x, sp.log(2)))),
+        (sp.Min(z * y, sp.Min(z, 2) * y), when(y > 0, y * sp.Min(z, 2), z * y)),
+        (verify.derivative(sp.sign(x) * x, x), sp.sign(x)),
+        (1 - sp.binomial(G - 1, i) / sp.binomial(G, i), i / G),
+        (sp.Sum(sp.Max(a[i], 0) + sp.Min(a[i], 0), (i, 1, 64)), sp.Sum(a[i], (i, 1, 64))),
+        (sp.Sum(2 * a[i], (i, 1, 10**6)), 2 * sp.Sum(a[i], (i, 1, 10**6))),
+        (2 * sp.MatrixSymbol("W", G, G), sp.MatrixSymbol("W", G, G) + sp.MatrixSymbol("W", G, G)),
     ],
 )
 def test_a_true_claim_is_proved(left, right):
