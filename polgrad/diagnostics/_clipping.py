@@ -129,7 +129,7 @@ def tied_groups(
     """
     groups = Groups(rewards, group_size, group_ids)
     scored = groups.sum(groups.scored.to(groups.size)) > 0
-    return float((groups.spread()[scored] == 0).double().mean())
+    return float((groups.spread()[scored] == 0).cpu().double().mean())
 
 
 @with_gradients

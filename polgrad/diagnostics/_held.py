@@ -39,21 +39,20 @@ def readings(x: Array) -> Array:
     return np.flatnonzero(age % stride.repeat(lengths) == 0)
 
 
-def chance_by_size(x: Array, lasting: int, *, once: bool) -> float:
+def chance_by_size(x: Array, *, once: bool) -> float:
     """The p-value of a held series' move, if each reading errs by a fixed share of the level.
 
     A few readings cannot measure their own noise. The share is a heuristic, so it is used only
-    for shapes that noise seldom makes. The last level must be ``lasting`` steps long.
+    for shapes that noise seldom makes.
     """
     if len(runs(x)[0]) > 0.6 * len(x):
         return 1.0
     mended = ndimage.median_filter(x, SHORTEST_LEVEL)  # a spike cuts a hold in two
     x = mended if (mended == x).mean() >= 0.8 else x
     starts, lengths = runs(x)
-    kept = lengths >= np.append(np.full(len(starts) - 1, SHORTEST_LEVEL), lasting)
-    calm = x[kept.repeat(lengths)]
+    calm = x[(lengths >= SHORTEST_LEVEL).repeat(lengths)]
     plateaus = _plateaus(calm, once) if len(calm) >= 0.9 * len(x) else 1.0
-    return min(plateaus, _fall(x, lasting))
+    return min(plateaus, _fall(x))
 
 
 def _plateaus(x: Array, once: bool) -> float:
@@ -74,12 +73,12 @@ def _plateaus(x: Array, once: bool) -> float:
     return 1.0
 
 
-def _fall(x: Array, lasting: int) -> float:
+def _fall(x: Array) -> float:
     """For a fall that two readings confirm at each end, and that dwarfs the other moves."""
     levels = x[readings(x)]
     if len(levels) < (4 if len(x) >= 3 * _PLATEAU else 6):
         return 1.0
-    high, low = levels[:2].min(), max(levels[-2:].max(), x[-lasting:].max())
+    high, low = levels[:2].min(), max(levels[-2:].max(), x[-SHORTEST_LEVEL:].max())
     noise, moves = _ASSUMED_NOISE * high, np.diff(levels)
     k = int(moves.argmin())
     gap = levels[: k + 1].min() - levels[k + 1 :].max()

@@ -11,7 +11,7 @@ from torch import Tensor
 from polgrad.diagnostics._common import Array, check_alpha
 from polgrad.diagnostics._trend import FEWEST, EntropyTrend, level, look, read_series
 
-_EVERY = 10
+_EVERY = 5
 _WINDOW = 500
 _SUMMARY, _SUMMARY_EVERY = 1000, 50
 _BASELINE = 40  # steps that are kept after an alarm, to judge the next change by
@@ -20,11 +20,11 @@ _BASELINE = 40  # steps that are kept after an alarm, to judge the next change b
 class EntropyMonitor:
     r"""Watches a run, with a chance of at most ``alpha`` of any false alarm, however long it is.
 
-    At steps :math:`n = 20, 30, \dots` it tests the last 500 steps as :func:`entropy_trend` does, at
-    the level :math:`\alpha\,(\sqrt{20/n} - \sqrt{20/(n+10)})`. These levels add up to
+    At steps :math:`n = 20, 25, \dots` it tests the last 500 steps as :func:`entropy_trend` does, at
+    the level :math:`\alpha\,(\sqrt{20/n} - \sqrt{20/(n+5)})`. These levels add up to
     :math:`\alpha`. From step 500, half of each goes to a summary of the whole run in at most
     1,000 means, which shows slow drifts. So time and memory do not grow with the run. A new level
-    must last 10 steps.
+    must last 5 steps.
 
     An alarm stays on, and the monitor keeps watching. A later fall takes over the report if it is
     clearly larger, or if it takes half of the entropy that was left. ``changepoint`` counts calls

@@ -76,11 +76,10 @@ def look(
 ) -> EntropyTrend:
     """Test the finite values ``x`` of steps ``at``, ``once`` or as one of many looks.
 
-    Many looks see every burst and every dip while it is the newest thing in the series. So they
-    wait twice as long before they believe in a new level, and need no search for dips.
+    Many looks see every dip while it is the newest thing in the series, and need no search for it.
     ``by_size`` allows the heuristic for held series. Each value is a mean of ``width`` steps.
     """
-    n, lasting = len(x), _EDGE if once else 2 * _EDGE
+    n = len(x)
     if n < FEWEST:
         return EntropyTrend(n)
     scale = float(np.abs(x).max()) or 1.0
@@ -89,11 +88,11 @@ def look(
         return EntropyTrend(n, False, 1.0, None, 0.0, 0.0, 0.0, 0.0)
     calm, bounded = _without_spikes(x)
     dip = _best_dip(bounded) if once else None
-    p = _chance(x, lasting, dip, width)
+    p = _chance(x, dip, width)
     if by_size:
-        p = min(p, _held.chance_by_size(x, lasting, once=once))
+        p = min(p, _held.chance_by_size(x, once=once))
 
-    start, stop = _best_split(bounded, lasting), n
+    start, stop = _best_split(bounded), n
     if dip is not None and _contrast(bounded, *dip) > 1.25 * _contrast(bounded, start, stop):
         start, stop = dip
     slope, reach = _slope(calm - calm.mean(), at, alpha)
@@ -133,14 +132,14 @@ def level(x: Array) -> float:
     return float(middle.sum()) / len(middle)
 
 
-def _chance(x: Array, lasting: int, dip: tuple[int, int] | None, width: int) -> float:
+def _chance(x: Array, dip: tuple[int, int] | None, width: int) -> float:
     """The p-value of ``x``, with each held value counted once."""
     kept = _held.readings(x)
     m = len(kept)
     if dip is not None:
         start, stop = kept.searchsorted(dip).tolist()
         dip = (start, stop) if min(start, stop - start, m - stop) >= 3 else None
-    return chance(x[kept], max(3, math.ceil(lasting * m / len(x))), dip, width)
+    return chance(x[kept], max(3, math.ceil(_EDGE * m / len(x))), dip, width)
 
 
 def _without_spikes(x: Array) -> tuple[Array, Array]:
@@ -158,9 +157,9 @@ def _contrast(x: Array, start: int, stop: int) -> float:
     return abs(float(x[start:stop].sum() - size * x.mean())) / math.sqrt(size * (n - size) / n)
 
 
-def _best_split(x: Array, lasting: int) -> int:
+def _best_split(x: Array) -> int:
     n = len(x)
-    k = np.arange(1, n - lasting + 1)
+    k = np.arange(1, n - _EDGE + 1)
     return int(k[((x - x.mean()).cumsum()[k - 1] ** 2 / (k * (n - k))).argmax()])
 
 
