@@ -159,7 +159,11 @@ def _forms(fn: Any) -> list[_Form]:
 def _error(form: _Form, algo: Algorithm, batch: Batch, fault: Mismatch) -> ConformanceError:
     def check(trial: Batch) -> Mismatch | None:  # a group of one is another matter
         sizes = torch.unique(trial.tensors["group_ids"], return_counts=True)[1]
-        return form.mismatch(_expected(algo, trial), trial) if sizes.min() > 1 else None
+        try:
+            expected = _expected(algo, trial)
+        except ValueError:  # shrinking has masked all of a row's reward
+            return None
+        return form.mismatch(expected, trial) if sizes.min() > 1 else None
 
     small, fault = shrink(batch, fault, check, rows_together=_group_size(batch) or 1)
     lines = [f"The function does not give the advantages of {algo.name}.", *form.unfilled]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from polgrad.conformance._batches import Batch
-from polgrad.conformance._calling import Loss, Result, failure
+from polgrad.conformance._calling import Loss, Result, accumulated, failure
 
 RTOL = 5e-5
 RANDOM = "its result changes from call to call"
@@ -39,9 +39,20 @@ def is_random(fn: Callable[[Batch], Result], batch: Batch) -> bool:
 def micro_batches(fn: Loss, batches: Sequence[Batch]) -> Iterator[tuple[str, int, Batch]]:
     """If ``fn`` names ``totals``, some trials of them: in words, the processes, and the batch."""
     if "totals" in fn.takes:
-        for processes, where in ((1, "one process"), (4, "4 processes")):
+        several = [] if ignores_processes(fn, batches[0]) else [(4, "4 processes")]
+        for processes, where in ((1, "one process"), *several):
             for batch in batches[:: 1 + len(batches) // 4]:
                 yield f"as micro-batches with the totals of {where}", processes, batch
+
+
+def ignores_processes(fn: Loss, batch: Batch) -> bool:
+    """Whether ``fn`` names ``totals`` and was written for one process, which is no fault."""
+    if "totals" not in fn.takes:
+        return False
+    one, four = (_attempt(accumulated(fn, n), batch) for n in (1, 4))
+    if isinstance(one, Mismatch) or isinstance(four, Mismatch):
+        return False
+    return bool(one.weights.any()) and torch.allclose(one.weights, 4 * four.weights, atol=0)
 
 
 def _attempt(fn: Callable[[Batch], Result], batch: Batch) -> Result | Mismatch:

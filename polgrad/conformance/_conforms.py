@@ -11,7 +11,14 @@ import torch
 from polgrad import _checks
 from polgrad.conformance._batches import Batch, build, loss_batches
 from polgrad.conformance._calling import Loss, accumulated, adapt
-from polgrad.conformance._comparing import RANDOM, Mismatch, is_random, micro_batches, mismatch
+from polgrad.conformance._comparing import (
+    RANDOM,
+    Mismatch,
+    ignores_processes,
+    is_random,
+    micro_batches,
+    mismatch,
+)
 from polgrad.conformance._measuring import around_edges, blur, curve, windows
 from polgrad.conformance._reading import Fact, differences, preset_facts, read, sentence, verified
 from polgrad.conformance._robustness import Robustness, loss_robustness
@@ -69,7 +76,8 @@ def assert_conforms(
     each side of the algorithm's own clips.
 
     If ``fn`` names ``totals``, some batches are also cut into micro-batches that share the totals
-    of one process, and of several. ``**kwargs`` alone is never given ``totals``.
+    of one process and, if it reads ``totals.processes``, of several. ``**kwargs`` alone is never
+    given ``totals``.
 
     A difference or a NaN raises :class:`ConformanceError`. Empty rows, junk in the padding and
     overflow never do: they are in the result's ``robustness``.
@@ -101,6 +109,8 @@ def assert_conforms(
         ours, theirs = accumulated(subject, processes), accumulated(reference, processes)
         if found := mismatch(ours, theirs, batch, value):
             raise _error(ours, theirs, algo, batch, found, value, _TOTALS.format(how))
+    if ignores_processes(subject, passed[0]):
+        notes.append("It ignores totals.processes, so it is right on one process only.")
     names, robustness = (batch.name for batch in passed), loss_robustness(subject, reference, value)
     return Report(algo.name, tuple(names), (*dict.fromkeys(notes), *subject.unfilled), robustness)
 

@@ -120,7 +120,11 @@ def by_hand(denominator):
     [
         (lambda x, totals=None, **s: DAPO.loss(x, **s), DAPO, "one process"),
         (by_hand(lambda totals, tokens, rows: tokens * totals.rows / rows), DAPO, "one process"),
-        (by_hand(lambda totals, tokens, rows: totals.tokens), DAPO, "4 processes"),
+        (
+            by_hand(lambda step, *_: step.tokens * step.processes),
+            DAPO,
+            "4 processes",
+        ),
         (
             lambda x, advantages, totals=None, **s: (
                 GRPO.replace(kl=None).loss(x, advantages=advantages, totals=totals, **s)
@@ -130,7 +134,7 @@ def by_hand(denominator):
             "one process",
         ),
     ],
-    ids=["ignored", "as if rows were alike", "without the processes", "not in the KL term"],
+    ids=["ignored", "as if rows were alike", "divided by the processes", "not in the KL term"],
 )
 def test_misused_totals_are_caught(fn, algo, where):
     with pytest.raises(ConformanceError, match=f"Cause: totals.*{where}") as caught:
@@ -146,6 +150,8 @@ def test_totals_are_owed_only_by_a_function_that_names_them():
 
     for fn in (unaware, by_hand(lambda totals, tokens, rows: totals.tokens / totals.processes)):
         assert not assert_conforms(fn, DAPO).notes
+    (note,) = assert_conforms(by_hand(lambda totals, tokens, rows: totals.tokens), DAPO).notes
+    assert "one process only" in note
 
 
 ADVANTAGE_CONDITIONS = {
