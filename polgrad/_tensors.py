@@ -56,6 +56,12 @@ def bounded(x: Tensor, low: float = -math.inf, high: float = math.inf) -> Tensor
     return torch.nn.functional.hardtanh(x, low, high)
 
 
+def clip(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """``x.clamp(low, high)``, with the whole gradient on an edge, where torch 2.14 gives half."""
+    eps = torch.finfo(x.dtype).eps  # each edge moves out by one rounding step
+    return x.clamp(low - eps * low.abs().clamp(min=eps), high + eps * high.abs().clamp(min=eps))
+
+
 def finite(x: Tensor) -> Tensor:
     """``x`` with the dtype's largest numbers in place of the infinities. A NaN stays."""
     return bounded(x, torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from polgrad import _checks, ratios
-from polgrad._tensors import bounded, by_sign, times, times_exp
+from polgrad._tensors import bounded, by_sign, clip, times, times_exp
 
 __all__ = ["CISPO", "GMPO", "QUATRO", "SAPO", "Clip", "importance_weighted", "score"]
 
@@ -53,7 +53,7 @@ class Clip:
         floor = by_sign(advantages, positive=-math.inf, negative=low, zero=0.0)
         ceiling = by_sign(advantages, positive=high, negative=dual, zero=0.0)
         # Clipping before exp keeps a clipped token's gradient at 0 when its ratio would overflow.
-        return advantages * log_ratio.clamp(floor, ceiling).exp()
+        return advantages * clip(log_ratio, floor, ceiling).exp()
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class GMPO:
     def __call__(self, log_ratio: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
         floor = by_sign(advantages, positive=-math.inf, negative=-self.eps_low, zero=0.0)
         ceiling = by_sign(advantages, positive=self.eps_high, negative=math.inf, zero=0.0)
-        return times_exp(advantages, ratios.sequence(log_ratio.clamp(floor, ceiling), mask))
+        return times_exp(advantages, ratios.sequence(clip(log_ratio, floor, ceiling), mask))
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,19 @@ def test_a_band_of_no_width_still_passes_the_on_policy_gradient(advantage):
     assert d.grad == advantage
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_ratio_on_the_edge_of_the_band_keeps_its_whole_gradient(dtype):
+    advantages = torch.tensor([[1.0], [-1.0]], dtype=dtype)
+    for surrogate, edges in [
+        (surrogates.Clip(), [math.log1p(0.2), math.log1p(-0.2)]),
+        (lambda d, A: surrogates.GMPO()(d, A, torch.ones_like(d)), [0.4, -0.4]),
+    ]:
+        for beyond, inside in [(1, 1), (1 + 4 * torch.finfo(dtype).eps, 0)]:
+            d = (torch.tensor(edges, dtype=dtype)[:, None] * beyond).requires_grad_()
+            surrogate(d, advantages).sum().backward()
+            torch.testing.assert_close(d.grad, inside * advantages * d.exp())
+
+
 @pytest.mark.parametrize("surrogate", [surrogates.Clip(dual_clip=3), surrogates.SAPO()])
 @pytest.mark.parametrize("advantage", [-1.0, 1.0])
 def test_a_bounded_surrogate_is_flat_at_huge_ratios(surrogate, advantage):

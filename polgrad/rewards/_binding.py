@@ -51,6 +51,8 @@ class Binding:
             parameters = list(inspect.signature(scorer).parameters.values())
         except ValueError:  # some built-ins have no signature
             parameters = [Parameter("completion", Parameter.POSITIONAL_ONLY)]
+        if [p.kind for p in parameters] == [Parameter.POSITIONAL_ONLY]:  # as in bool(x=False, /)
+            parameters = [parameters[0].replace(default=Parameter.empty)]
         kinds = {p.kind for p in parameters}
         self._any_args = Parameter.VAR_POSITIONAL in kinds
         self._any_column = Parameter.VAR_KEYWORD in kinds
