@@ -53,8 +53,8 @@ clean:
 	rm -rf _build
 
 $(READY): book/requirements.txt pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
-		"The book needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and \
+		"The book is pinned for Python 3.11 to 3.14. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python book/_site/cpu_torch.py book/requirements.txt
 	$(BIN)/python -m pip install --quiet --requirement book/requirements.txt

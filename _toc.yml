@@ -52,6 +52,7 @@ parts:
     chapters:
       - file: book/reference/summary
       - file: book/reference/notation
+      - file: book/reference/checks
       - file: book/reference/glossary
       - file: book/reference/api
       - file: book/reference/performance

@@ -31,13 +31,13 @@ if HAS_BOOK_TOOLS:
                 return list(super().collect())
 
         def setup(self):
+            self.folder = tempfile.TemporaryDirectory()
             built = execute.cached(self.path) or execute.run(self.path)[0]
             if isinstance(built, str):
                 pytest.fail(built, pytrace=False)
             for cell, done in zip(code_cells(self.notebook), code_cells(built), strict=True):
                 cell.outputs, cell.execution_count = done.outputs, done.execution_count
 
-            self.folder = tempfile.TemporaryDirectory()
             start = nbval.plugin.RunningKernel
 
             def start_elsewhere(name, cwd, **options):

@@ -29,7 +29,7 @@ jobs:
         os: [ubuntu-latest, macos-latest]
         versions:
           - { python: "3.10", torch: "torch==2.6.*" }
-          - { python: "3.14", torch: "torch" }
+          - { python: "3.15", torch: "torch" }
     runs-on: ${{ matrix.os }}
     env:
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX }}
