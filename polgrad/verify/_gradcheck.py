@@ -103,7 +103,8 @@ def _compare(
     # Where terms nearly cancel, the claim has rounding errors of its own.
     scale, gap = min(max(size, reach), 1), (claim - slope).abs() - error
     allowed, slack = atol + rtol * slope.abs(), 1e-12 * scale + 1e-14 * size
-    wrong = ~claim.isfinite() | (gap > allowed + slack + _NEGLIGIBLE * scale)
+    excused = allowed + slack * (error >= 1e-7 * slope.abs())  # unless the slope is sharp
+    wrong = ~claim.isfinite() | (gap > excused + _NEGLIGIBLE * scale)
     if wrong.any():
         place, got, expected, _ = first(wrong)
         raise AssertionError(
@@ -119,7 +120,7 @@ def _compare(
     tiny |= (error <= _NEGLIGIBLE * size) & ((error < _ROUGH * most) | (most <= _NEGLIGIBLE))
     tiny |= (most == 0) & (error <= rtol * scale)
     tiny &= (claim - autograd).abs() <= _ROUGH * most + slack / 100
-    tiny &= gap <= allowed + slack * (error >= 1e-7 * slope.abs())
+    tiny &= gap <= excused
     hidden = ~((error <= allowed) & (gap <= allowed) | tiny)
     if not (most.any() or size or reach):  # flat, as a clipped loss may be
         _refuse_detached(probe)
