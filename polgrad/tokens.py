@@ -49,7 +49,7 @@ def response_mask(
     padding is an end token too, a row that holds nothing else is a response that ended at once.
     """
     ids = _token_ids("response_ids", response_ids)
-    ends = list(eos_token_id) if isinstance(eos_token_id, list | tuple) else [eos_token_id]
+    ends = list(eos_token_id) if isinstance(eos_token_id, (list, tuple)) else [eos_token_id]
     for end in ends or [eos_token_id]:
         _checks.count("eos_token_id", end, at_least=0)
     is_end = torch.isin(ids, ids.new_tensor(ends))

@@ -122,12 +122,15 @@ def slack(reference: Loss, batch: Batch, exact: Result) -> Iterator[Result]:
     d = (s["logprobs"] - s["old_logprobs"]).where(live, 0.0)
     ratio = d.maximum(d.mean(-1, keepdim=True)).clamp(max=0).exp()  # the token's, or its row's
     yield (errors := bound(terms + plain * ratio / 2, terms + plain))
-    # A token within rounding of a clip's edge may fall on either side.
-    for step in (-_NUDGE, _NUDGE):
-        moved = batch.replace(**{name: s[name] + step for name in ("logprobs", "rollout_logprobs")})
-        changes = ((a - b).abs().nan_to_num() for a, b in zip(reference(moved), exact))
-        errors = Result(*map(torch.add, errors, changes))
-    yield errors
+    # A token within rounding of a clip's edge may fall on either side. On the edge that binds the
+    # other sign, min(rA, clamp(r)A) has a tie, which from torch 2.14 costs it half its gradient.
+    for side in (batch, batch.replace(advantages=-s["advantages"])):
+        middle = exact if side is batch else reference(side)
+        for step in (-_NUDGE, _NUDGE):
+            moved = side.replace(**{k: s[k] + step for k in ("logprobs", "rollout_logprobs")})
+            changes = ((a - b).abs().nan_to_num() for a, b in zip(reference(moved), middle))
+            errors = Result(*map(torch.add, errors, changes))
+        yield errors
 
 
 def _wrong_weight(batch: Batch, wrong: Tensor, got: Tensor, expected: Tensor) -> Mismatch:
