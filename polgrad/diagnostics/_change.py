@@ -15,6 +15,7 @@ _FEWEST, _MOST_TIMES = 10, 1000
 # Fitting a memory from few steps inflates the statistic. These two were set by simulation.
 _INFLATION, _MAX_INFLATION = 8.0, 0.7
 _TINY = 1e-12
+_ALIKE = 2.0  # the ratio of two variances up to which they are pooled
 
 
 def chance(x: Array, edge: int, dip: tuple[int, int] | None, width: int = 1) -> float:
@@ -74,6 +75,9 @@ def _by_side(errors: Array, shape: Array, moved: Array, gain: float) -> float:
     """
     errors = errors - shape * (errors @ shape) / (shape @ shape)
     sides = errors[moved], errors[~moved]
+    calmer, wilder = sorted(e @ e / max(len(e), 1) for e in sides)
+    if wilder <= _ALIKE * calmer:  # then the errors of both sides together are the better judge
+        return 0.0
     return max(float((1 + gain / max(e @ e, _TINY)) ** (-len(e) / 2)) for e in sides)
 
 

@@ -110,6 +110,12 @@ def test_both_tests_find_a_collapse_under_untidy_noise(noise):
         assert share(f"{name}'s power, {noise}", [t.alarm and t.shift < 0 for t in trends]) >= 0.95
 
 
+def test_the_monitor_reports_a_plain_collapse_at_its_next_looks():
+    rng = np.random.default_rng(0)
+    runs = (normal(rng, 130, 0.5) - 6 * (T[:130] >= 120) for _ in range(20))
+    assert share("monitor, within ten steps", [watch(x)[-1].alarm for x in runs]) >= 0.9
+
+
 def test_a_small_drop_is_found_under_spikes():
     rng = np.random.default_rng(0)
     runs = (LEVEL["spikes"](rng, 200) - 0.1 * (T >= 100) for _ in range(60))
