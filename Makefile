@@ -48,6 +48,7 @@ coverage: $(READY)
 benchmark: $(LIVE)/ready
 	test -d $(LIVE)/peer || $(LIVE)/bin/python -m pip install --quiet --no-deps --target $(LIVE)/peer polgrad==0.2.1
 	OMP_NUM_THREADS=$(THREADS) $(LIVE)/bin/python benchmarks/run.py $(WORK)
+	$(if $(WORK),,$(LIVE)/bin/python benchmarks/entropy.py)
 
 clean:
 	rm -rf _build
